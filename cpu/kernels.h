@@ -22,11 +22,8 @@ struct alignas(64) OperandSpan {
   };
 };
 
-// After the last of those come the codes once more, a span at a time, for formats that keep the two halves of a run in
-// the same bytes: a lane then takes both halves, with no shuffling.
-struct alignas(64) OperandHalves {
-  int8_t codes[2][OperandSpan::kRuns][OperandSpan::kRun / 2];
-};
+// After the last of those there is this much room for each, where a format's mat-vec keeps them in an order of its own.
+constexpr size_t kArrangedSpanBytes = 384;
 
 // out[t * stride + r] = weights row r . operands[t]
 struct Product {

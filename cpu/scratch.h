@@ -21,7 +21,7 @@ class Operands {
     type_ = type;
     cols_ = cols;
     const bool spans = kernels_.quantises && info(type).block_weights > 1;
-    constexpr size_t kSpanBytes = sizeof(OperandSpan) + sizeof(OperandHalves);
+    constexpr size_t kSpanBytes = sizeof(OperandSpan) + kArrangedSpanBytes;
     static_assert(kSpanBytes <= OperandSpan::kValues * sizeof(float));
     stride_ = (spans ? ceil_div(cols, OperandSpan::kValues) * kSpanBytes : float_bytes(cols)) + kSkew;
   }

@@ -8,7 +8,9 @@ namespace moraine::cpu::MORAINE_ISA {
 void prepare(DType type, const float* x, int begin, int end, int cols, std::byte* operand);
 void attend(const AttentionTile& tile);
 
-// For block formats, the product for one token, and for many.
+// For block formats: what multiply_one() needs of the runs [begin, end) besides the `count` spans, which it follows.
+void arrange(DType type, OperandSpan* spans, int count, int begin, int end);
+// Their product for one token, and for many.
 void multiply_one(const Product& product, int token);
 void multiply_panels(const Product& product, bool with_amx);
 // For float formats.

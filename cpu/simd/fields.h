@@ -28,7 +28,8 @@ struct Field {
   int shift;
 };
 
-// The orders in which vectors can take a span's groups: that of the weights, and that of OperandHalves.
+// The orders in which vectors can take a span's groups: that of the weights, and every run's first half before any
+// second. For a format that keeps both halves of a run in the same bytes, a lane then takes both with no shuffling.
 constexpr int in_order(int place) { return place; }
 constexpr int by_halves(int place) { return place % 8 * 2 + place / 8; }
 
@@ -39,8 +40,7 @@ constexpr bool kByHalves = requires(Decoder<Format> decoder) { decoder.template 
 // The bits that kOfGroup(group) locates, moved into place but not masked, for the groups of one vector.
 template <auto kOfGroup, int kVector, auto kOrder = in_order>
 MORAINE_INLINE Words read_field(const std::byte* span) {
-  constexpr int kGroups = kLanes / 4;
-  constexpr int kFirst = kVector * kGroups;
+  constexpr int kFirst = kVector * kQuads;
   return [&]<int... kLane, int... kGroup>(std::integer_sequence<int, kLane...>, std::integer_sequence<int, kGroup...>)
              __attribute__((always_inline)) {
                constexpr Field kFields[] = {kOfGroup(kOrder(kFirst + kGroup))...};
@@ -50,7 +50,7 @@ MORAINE_INLINE Words read_field(const std::byte* span) {
                if constexpr (((kFields[kGroup].shift >= 0) && ...)) return bits >> right;
                if constexpr (((kFields[kGroup].shift <= 0) && ...)) return bits << left;
                return (bits >> right) | (bits << left);
-             }(std::make_integer_sequence<int, kLanes>{}, std::make_integer_sequence<int, kGroups>{});
+             }(std::make_integer_sequence<int, kLanes>{}, std::make_integer_sequence<int, kQuads>{});
 }
 
 // The codes that the low nibbles of some bytes stand for.

@@ -10,7 +10,9 @@
 #if defined(MORAINE_SIMDE)
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/packs.h>
 #include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/shuffle.h>
@@ -31,6 +33,7 @@ constexpr int kLanes = 16;
 #else
 constexpr int kLanes = 8;
 #endif
+constexpr int kQuads = kLanes / 4;  // A quad is four lanes: the 128 bits within which cheap shuffles and packs stay.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -110,9 +113,41 @@ MORAINE_INLINE Floats8 fold(Floats v) {
          __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
 }
 
-// Replaces each byte, which is below 16, by that byte of `table`.
-MORAINE_INLINE Words pick_bytes(__m128i table, Words indices) {
-  return Words(MORAINE_512(shuffle_epi8)(MORAINE_512(broadcast_i32x4)(table), Register512(indices)));
+MORAINE_INLINE Words in_each_quad(__m128i bits) { return Words(MORAINE_512(broadcast_i32x4)(bits)); }
+
+// The even quads of the two vectors at `at`, or the odd ones.
+template <int kParity>
+MORAINE_INLINE Words alternate_quads(const std::byte* at) {
+  return Words(
+      MORAINE_512(shuffle_i32x4)(read<Register512>(at), read<Register512>(at + 64), kParity == 0 ? 0x88 : 0xdd));
+}
+
+// Replaces each byte that is below 16 by that byte of the same quad of `tables`, and one of 128 or more by zero.
+MORAINE_INLINE Words pick_within_quads(Words tables, Words indices) {
+  return Words(MORAINE_512(shuffle_epi8)(Register512(tables), Register512(indices)));
+}
+
+// The same from `low` for the first two lanes of each quad, and from `high` for the other two.
+MORAINE_INLINE Words pick_bytes_from_two(__m128i low, __m128i high, Words indices) {
+  return Words(MORAINE_512(mask_shuffle_epi8)(Register512(pick_within_quads(in_each_quad(low), indices)),
+                                              0xff00ff00ff00ff00, Register512(in_each_quad(high)),
+                                              Register512(indices)));
+}
+
+// In each quad, the lanes of `a` and then those of `b`, as shorts.
+MORAINE_INLINE Words pack_shorts(Ints a, Ints b) {
+  return Words(MORAINE_512(packs_epi32)(Register512(a), Register512(b)));
+}
+
+// The sum of each two neighbouring products: of unsigned and signed bytes as a short, and of signed shorts as a lane.
+MORAINE_INLINE Words add_byte_products(Words a, Words b) {
+  return Words(MORAINE_512(maddubs_epi16)(Register512(a), Register512(b)));
+}
+MORAINE_INLINE Ints add_short_products(Words a, Words b) {
+  return Ints(MORAINE_512(madd_epi16)(Register512(a), Register512(b)));
+}
+MORAINE_INLINE Ints add_short_products(Words a, Words b, Ints start) {
+  return Ints(MORAINE_512(dpwssd_epi32)(Register512(start), Register512(a), Register512(b)));
 }
 
 // Replaces each index by that one of 64 numbers, whatever its higher bits.
@@ -133,8 +168,7 @@ MORAINE_INLINE Words negate_bytes(Words values, const std::byte* signs) {
 template <int kLargest>
 MORAINE_INLINE Ints add_neighbours(Ints a, Ints b) {
   if constexpr (kLargest <= INT16_MAX) {
-    const Register512 both = MORAINE_512(packs_epi32)(Register512(a), Register512(b));
-    return Ints(MORAINE_512(madd_epi16)(both, Register512(Shorts{} + 1)));
+    return add_short_products(pack_shorts(a, b), Words(Shorts{} + 1));
   } else {
     return Ints(__builtin_shufflevector(Floats(a), Floats(b), 0, 2, 16, 18, 4, 6, 20, 22, 8, 10, 24, 26, 12, 14, 28,
                                         30)) +
@@ -186,9 +220,21 @@ MORAINE_INLINE Words read_u16(const std::byte* at) { return Words(_mm256_cvtepu1
 MORAINE_INLINE Ints read_u8(const uint8_t* at) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
 MORAINE_INLINE Floats8 fold(Floats v) { return v; }
 
-MORAINE_INLINE Words pick_bytes(__m128i table, Words indices) {
-  return Words(_mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(indices)));
+MORAINE_INLINE Words in_each_quad(__m128i bits) { return Words(_mm256_broadcastsi128_si256(bits)); }
+
+template <int kParity>
+MORAINE_INLINE Words alternate_quads(const std::byte* at) {
+  return Words(join(at + 16 * kParity, at + 32 + 16 * kParity));
 }
+
+MORAINE_INLINE Words pick_within_quads(Words tables, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(tables), __m256i(indices)));
+}
+
+MORAINE_INLINE Words pack_shorts(Ints a, Ints b) { return Words(_mm256_packs_epi32(__m256i(a), __m256i(b))); }
+MORAINE_INLINE Words add_byte_products(Words a, Words b) { return Words(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+MORAINE_INLINE Ints add_short_products(Words a, Words b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+MORAINE_INLINE Ints add_short_products(Words a, Words b, Ints start) { return start + add_short_products(a, b); }
 
 // Each byte is left with its own bit, which an addition carries to the top. No sum is zero. Four vectors share a load.
 template <int kVector>
@@ -204,7 +250,7 @@ MORAINE_INLINE Words negate_bytes(Words values, const std::byte* signs) {
 template <int kLargest>
 MORAINE_INLINE Ints add_neighbours(Ints a, Ints b) {
   if constexpr (kLargest <= INT16_MAX) {
-    return Ints(_mm256_madd_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_set1_epi16(1)));
+    return add_short_products(pack_shorts(a, b), Words(Shorts{} + 1));
   } else {
     return Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0x88)) + Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0xdd));
   }
@@ -253,5 +299,9 @@ class DotSum {
 };
 
 #endif
+
+MORAINE_INLINE Words pick_bytes(__m128i table, Words indices) {
+  return pick_within_quads(in_each_quad(table), indices);
+}
 
 }  // namespace moraine::cpu::MORAINE_ISA

@@ -9,8 +9,7 @@ namespace {
 constexpr int kRun = OperandSpan::kRun;
 
 // Fills run `run` of a span from 32 values.
-MORAINE_INLINE void quantise_run(const float* x, int zero, int parts, OperandSpan& span, OperandHalves& halves,
-                                 int run) {
+MORAINE_INLINE void quantise_run(const float* x, int zero, int parts, OperandSpan& span, int run) {
   Floats8 values[4];
   Floats8 peak{};
   for (int i = 0; i < 4; ++i) {
@@ -25,13 +24,10 @@ MORAINE_INLINE void quantise_run(const float* x, int zero, int parts, OperandSpa
       _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
   const __m256i ordered = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   write(span.codes + kRun * run, ordered);
-  write(halves.codes[0][run], _mm256_castsi256_si128(ordered));
-  write(halves.codes[1][run], _mm256_extracti128_si256(ordered, 1));
 
-  // Sums of eight codes, each raised by 128.
-  const __m256i eights = _mm256_sad_epu8(_mm256_xor_si256(ordered, _mm256_set1_epi8(-128)), _mm256_setzero_si256());
-  const int low = static_cast<int>(eights[0] + eights[1]) - 16 * 128;
-  const int high = static_cast<int>(eights[2] + eights[3]) - 16 * 128;
+  const __m256i eights = sums_of_eight(ordered);
+  const auto low = static_cast<int>(eights[0] + eights[1]);
+  const auto high = static_cast<int>(eights[2] + eights[3]);
   span.scales[run] = scale;
   const int sums[2] = {parts == 1 ? low + high : low, high};
   for (int part = 0; part < 2; ++part) {
@@ -43,22 +39,22 @@ MORAINE_INLINE void quantise_run(const float* x, int zero, int parts, OperandSpa
   }
 }
 
-void quantise(const float* x, int begin, int end, int cols, const BlockFormat& format, OperandSpan* spans) {
+void quantise(DType type, const float* x, int begin, int end, int cols, OperandSpan* spans) {
+  const BlockFormat& format = block_format(type);
   static constexpr float kZeros[kRun] = {};
   const int padded_end = end == cols ? round_up(cols, OperandSpan::kValues) : end;
-  auto* halves = reinterpret_cast<OperandHalves*>(spans + ceil_div(cols, OperandSpan::kValues));
   for (int at = begin; at < padded_end; at += kRun) {
-    const int span = at / OperandSpan::kValues;
-    quantise_run(at < end ? x + (at - begin) : kZeros, format.zero, format.parts, spans[span], halves[span],
+    quantise_run(at < end ? x + (at - begin) : kZeros, format.zero, format.parts, spans[at / OperandSpan::kValues],
                  at % OperandSpan::kValues / kRun);
   }
+  arrange(type, spans, ceil_div(cols, OperandSpan::kValues), begin / kRun, padded_end / kRun);
 }
 
 }  // namespace
 
 void prepare(DType type, const float* x, int begin, int end, int cols, std::byte* operand) {
   if (is_quantised(type)) {
-    quantise(x, begin, end, cols, block_format(type), reinterpret_cast<OperandSpan*>(operand));
+    quantise(type, x, begin, end, cols, reinterpret_cast<OperandSpan*>(operand));
   } else {
     __builtin_memcpy(operand + sizeof(float) * begin, x, sizeof(float) * (end - begin));
   }

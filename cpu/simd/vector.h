@@ -8,8 +8,9 @@
 // Vector arithmetic that is the same for every width.
 namespace moraine::cpu::MORAINE_ISA {
 
-// How far ahead of its reads a kernel prefetches weights. Hardware prefetchers alone leave a third of the bandwidth.
-constexpr size_t kPrefetchDistance = 4096;
+// How far ahead of its reads a kernel prefetches weights. On a Xeon, hardware prefetchers alone leave a third of the
+// bandwidth, and 4 KiB beats both 1 and 8. On Zen 4, 2 or 3 KiB is 2% faster than 4.
+constexpr size_t kPrefetchDistance = 3072;
 constexpr size_t kCacheLine = 64;
 
 template <class T>

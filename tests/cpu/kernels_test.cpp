@@ -75,6 +75,10 @@ class KernelsTest : public testing::TestWithParam<const char*> {
     decode(type, bytes.data(), weights.size(), weights.data());
 
     Operands operands(*kernels_, tokens, cols);
+    // In use, the memory holds what was made ready for another type.
+    const std::vector<float> stale(round_up(cols, OperandSpan::kValues), NAN);
+    operands.shape(DType::kF32, static_cast<int>(stale.size()));
+    for (int token = 0; token < tokens; ++token) operands.fill(token, stale.data());
     operands.shape(type, cols);
     std::vector<const std::byte*> addresses;
     for (int token = 0; token < tokens; ++token) {
@@ -131,6 +135,16 @@ TEST_P(KernelsTest, LargestCodesDoNotSaturate) {
           check_product(type.type, bytes, 2, RowMajor::Constant(tokens, 256, sign), 0);
       }
     }
+  }
+}
+
+// The codes furthest from zero under the scales furthest from it, which no one byte repeated gives.
+TEST_P(KernelsTest, Q6KHoldsItsLargestSums) {
+  for (const int code : {0x00, 0xff}) {
+    std::vector<std::byte> bytes(bytes_of(DType::kQ6_K, 256), std::byte{0x80});
+    std::fill_n(bytes.begin(), 192, static_cast<std::byte>(code));
+    test::tame_scales(DType::kQ6_K, bytes, random_);
+    for (const float sign : {1.0F, -1.0F}) check_product(DType::kQ6_K, bytes, 1, RowMajor::Constant(1, 256, sign), 0);
   }
 }
 

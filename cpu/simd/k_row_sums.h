@@ -1,0 +1,297 @@
+#pragma once
+
+#include "cpu/simd/row_sum.h"
+
+// RowSum for Q2_K, Q4_K and Q6_K, of which most models consist. The general one spends nearly as much on a span's
+// scales as on its codes. Here a run's own scale is applied by the instruction that makes its last sum, the block's
+// comes last, and no value leaves its quad: the operand is put in the order in which the sums end up.
+namespace moraine::cpu::MORAINE_ISA {
+
+// The vector whose lane i is kOfLane(i).
+template <auto kOfLane>
+MORAINE_INLINE Words constant() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return Words{kOfLane(kLane)...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+constexpr uint32_t kNoByte = 0x80;  // the index for which a pick gives zero
+constexpr uint32_t lane_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) { return a | b << 8 | c << 16 | d << 24; }
+
+// A quad of Q2_K's bytes holds four groups of 16 weights, one in each pair of bits, and lane j sums pair j. In step t
+// it takes that pair from lane j ^ t. Odd pairs are masked where they lie, so their sums are four times too large.
+namespace q2_k_lanes {
+constexpr int place_of(int run, int half) { return run / 4 * 8 + half * 4 + run % 4; }  // among a span's 16 lanes
+template <int kVector>
+constexpr uint32_t scale_byte(int lane) {
+  const int place = kVector * kLanes + lane;
+  return lane_of(place / 8 * 8 + place % 4 * 2 + place / 4 % 2, kNoByte, kNoByte, kNoByte);
+}
+constexpr uint32_t shifts(int lane) { return lane % 4 / 2 * 4; }
+constexpr uint32_t masks(int lane) { return lane % 2 == 0 ? 0x03030303 : 0x0c0c0c0c; }
+template <int kStep>
+constexpr int partner(int lane) {
+  return lane ^ kStep;
+}
+}  // namespace q2_k_lanes
+
+template <>
+class RowSum<quant::Q2_K> {
+  using Q2_K = Decoder<quant::Q2_K>;
+
+ public:
+  struct Arranged {
+    uint32_t codes[4][16];  // by step and place
+    float scales[16];
+    float sums[16];
+  };
+  static_assert(sizeof(Arranged) <= kArrangedSpanBytes);
+
+  MORAINE_INLINE static void arrange(const OperandSpan* x, int /*count*/, int span, int run, Arranged* all) {
+    for (int half = 0; half < 2; ++half) {
+      const int place = q2_k_lanes::place_of(run, half);
+      const int8_t* group = x[span].codes + OperandSpan::kRun * run + 16 * half;
+      for (int step = 0; step < 4; ++step) all[span].codes[step][place] = read<uint32_t>(group + 4 * (run % 4 ^ step));
+      all[span].scales[place] = x[span].scales[run] * (run % 2 == 0 ? 1 : 0.25F);
+      all[span].sums[place] = x[span].sums[half][run];
+    }
+  }
+
+  MORAINE_INLINE RowSum(const OperandSpan*, const Arranged* arranged) : arranged_(arranged) {}
+
+  MORAINE_INLINE void add(int i, Q2_K first, Q2_K second) {
+    add(i, first);
+    add(i + 1, second);
+  }
+
+  MORAINE_INLINE void add(int i, Q2_K block) {
+    const Arranged& x = arranged_[i];
+    Floats worth{}, minimums{};
+    unroll<16 / kLanes>([&](auto v) __attribute__((always_inline)) {
+      const Words factors = pick_bytes(read<__m128i>(block.span), constant<q2_k_lanes::scale_byte<v>>());
+      const Ints scaled = add_short_products(Words(products<v>(block, x)), factors & 15);
+      const Floats own = to_floats(scaled) * read<Floats>(x.scales + v * kLanes);
+      const Floats minimum = to_floats(Ints(factors >> 4)) * read<Floats>(x.sums + v * kLanes);
+      worth = v == 0 ? own : worth + own;
+      minimums = v == 0 ? minimum : minimums + minimum;
+    });
+    const __m128 wholes = _mm_cvtph_ps(_mm_cvtsi32_si128(read<int32_t>(block.span + 80)));
+    sum_ += worth * wholes[0];
+    minimums_ += minimums * wholes[1];
+  }
+
+  MORAINE_INLINE float total() const { return sum_of(fold(sum_ - minimums_)); }
+
+ private:
+  // None passes 16 * 127 * 12, which fits a short.
+  template <int kVector>
+  MORAINE_INLINE static Ints products(Q2_K block, const Arranged& x) {
+    using namespace q2_k_lanes;
+    const auto bytes = read<Words>(block.span + 16 + sizeof(Words) * kVector);
+    const Words shifted[2] = {bytes >> constant<shifts>(), shuffle<partner<2>>(bytes, bytes) >> constant<shifts>()};
+    DotSum<4> dot;
+    unroll<4>([&](auto step) __attribute__((always_inline)) {
+      const Words codes = shuffle<partner<step % 2>>(shifted[step / 2], shifted[step / 2]) & constant<masks>();
+      dot.add(codes, read<Words>(x.codes[step] + kVector * kLanes), step);
+    });
+    return dot.total();
+  }
+
+  const Arranged* arranged_;
+  Floats sum_{}, minimums_{};
+};
+
+// Q4_K is taken kLanes runs at a time, as two pieces: two spans, or the halves of one. A piece's runs 2k and 2k + 1
+// share their bytes, and have quad k: lanes 0 and 1 for the first piece, and 2 and 3 for the second.
+namespace q4_k_lanes {
+constexpr int kPieceRuns = kLanes / 2;
+constexpr int lane_of_run(int run) { return run % kPieceRuns / 2 * 4 + run / kPieceRuns * 2 + run % 2; }
+constexpr int run_in_span(int lane) {
+  return (lane / 2 % 2 * kPieceRuns + lane / 4 * 2 + lane % 2) % OperandSpan::kRuns;
+}
+
+// A lane gets its run's scale and minimum, times kUnit, as two shorts. Each is a weighted sum of the masked fields of
+// two bytes of the header, which needs no shifts.
+constexpr int kUnit = 16;
+constexpr uint32_t sources(int lane) {
+  const int run = run_in_span(lane);
+  return run < 4 ? lane_of(4 + run, 0, 8 + run, 0) : lane_of(8 + run, run, 8 + run, 4 + run);
+}
+constexpr uint32_t masks(int lane) {
+  return run_in_span(lane) < 4 ? lane_of(0x3f, 0, 0x3f, 0) : lane_of(0x0f, 0xc0, 0xf0, 0xc0);
+}
+constexpr uint32_t weights(int lane) { return run_in_span(lane) < 4 ? lane_of(16, 0, 16, 0) : lane_of(16, 4, 1, 4); }
+constexpr uint32_t scale_twice(int lane) { return lane_of(0, 1, 0, 1) + lane % 4 * lane_of(4, 4, 4, 4); }
+constexpr int even_lane(int lane) { return lane & ~1; }
+constexpr int odd_lane(int lane) { return lane | 1; }
+}  // namespace q4_k_lanes
+
+template <>
+class RowSum<quant::Q4_K> {
+  using Q4_K = Decoder<quant::Q4_K>;
+  static constexpr int kSpans = kLanes / OperandSpan::kRuns;  // taken at a time
+  struct Piece {
+    int8_t codes[2][2][kQuads][16];  // by the run's parity, its half and its quad
+  };
+
+ public:
+  struct Arranged {
+    float scales[kLanes];     // over kUnit
+    int16_t sums[kLanes][2];  // 0 to meet the scale, and the sum of the run's codes to meet the minimum
+    Piece pieces[2];          // A last span that has no partner needs room for the first alone.
+  };
+  static_assert(sizeof(Arranged) - (kSpans - 1) * sizeof(Piece) <= kArrangedSpanBytes);
+
+  MORAINE_INLINE static void arrange(const OperandSpan* x, int count, int span, int run, Arranged* all) {
+    using namespace q4_k_lanes;
+    Arranged& arranged = all[span / kSpans];
+    const int place = span % kSpans * OperandSpan::kRuns + run;
+    const int lane = lane_of_run(place);
+    for (int half = 0; half < 2; ++half) {
+      write(arranged.pieces[place / kPieceRuns].codes[run % 2][half][lane / 4], half_of_run(x[span], run, half));
+    }
+    const __m256i eights = sums_of_eight(read<__m256i>(x[span].codes + OperandSpan::kRun * run));
+    arranged.sums[lane][0] = 0;
+    arranged.sums[lane][1] = static_cast<int16_t>(eights[0] + eights[1] + eights[2] + eights[3]);
+    arranged.scales[lane] = x[span].scales[run] / kUnit;
+    if (span >= count / kSpans * kSpans) arranged.scales[lane + 2] = 0;
+  }
+
+  MORAINE_INLINE RowSum(const OperandSpan*, const Arranged* arranged) : arranged_(arranged) {}
+
+#ifdef MORAINE_512
+  MORAINE_INLINE void add(int i, Q4_K first, Q4_K second) {
+    const Arranged& x = arranged_[i / 2];
+    add_spans(first, second,
+              pack_shorts(products(first.span + 16, x.pieces[0]), products(second.span + 16, x.pieces[1])), x);
+  }
+
+  MORAINE_INLINE void add(int i, Q4_K last) {
+    const Arranged& x = arranged_[i / 2];
+    add_spans(last, last, pack_shorts(products(last.span + 16, x.pieces[0]), Ints{}), x);
+  }
+#else
+  MORAINE_INLINE void add(int i, Q4_K first, Q4_K second) {
+    add(i, first);
+    add(i + 1, second);
+  }
+
+  MORAINE_INLINE void add(int i, Q4_K block) {
+    const Arranged& x = arranged_[i];
+    add_worth(pack_shorts(products(block.span + 16, x.pieces[0]), products(block.span + 80, x.pieces[1])),
+              pick_bytes(read<__m128i>(block.span), constant<q4_k_lanes::sources>()),
+              _mm256_cvtph_ps(_mm_set1_epi32(read<int32_t>(block.span))), x);
+  }
+#endif
+
+  MORAINE_INLINE float total() const { return sum_of(fold(sum_)); }
+
+ private:
+  // Two lanes for each run of a piece. None passes 16 * 127 * 15, which fits a short.
+  MORAINE_INLINE static Ints products(const std::byte* nibbles, const Piece& x) {
+    // Where whole bytes cost no more, the high nibbles stay in place, and one shift serves their sum.
+    constexpr int kLateShift = DotSum<8>::kCentres ? 0 : 4;
+    DotSum<4> even;
+    DotSum<4 + kLateShift> odd;
+    unroll<2>([&](auto half) __attribute__((always_inline)) {
+      const Words bytes = alternate_quads<half>(nibbles);
+      even.add(bytes & 0x0f0f0f0fU, read<Words>(x.codes[0][half]), half);
+      odd.add((bytes >> (4 - kLateShift)) & (0x0f0f0f0fU << kLateShift), read<Words>(x.codes[1][half]), half);
+    });
+    return add_neighbours<8 * 127 * 15>(even.total(), odd.total() >> kLateShift);
+  }
+
+  // `wholes` has the block's scale in each even lane, and its scale of minimums in each odd one.
+  MORAINE_INLINE void add_worth(Words products, Words fields, Floats wholes, const Arranged& x) {
+    using namespace q4_k_lanes;
+    const Words factors = add_byte_products(fields & constant<masks>(), constant<weights>());
+    const Ints scaled = add_short_products(products, pick_within_quads(factors, constant<scale_twice>()));
+    const Ints minimums = add_short_products(factors, read<Words>(x.sums));
+    sum_ += (to_floats(scaled) * shuffle<even_lane>(wholes, wholes) -
+             to_floats(minimums) * shuffle<odd_lane>(wholes, wholes)) *
+            read<Floats>(x.scales);
+  }
+
+#ifdef MORAINE_512
+  MORAINE_INLINE void add_spans(Q4_K first, Q4_K second, Words products, const Arranged& x) {
+    const auto a = read<__m128i>(first.span);
+    const auto b = read<__m128i>(second.span);
+    add_worth(products, pick_bytes_from_two(a, b, constant<q4_k_lanes::sources>()),
+              Floats(in_each_quad(__m128i(_mm_cvtph_ps(_mm_unpacklo_epi32(a, b))))), x);
+  }
+#endif
+
+  const Arranged* arranged_;
+  Floats sum_{};
+};
+
+// Q6_K has a scale for each group of 16 weights, which is a quad of a vector of codes. Four such vectors make one of
+// sums, in which lane j of quad k has vector j's quad k.
+namespace q6_k_lanes {
+constexpr int kUnit = 256;  // A signed scale is widened by making it the upper byte of a short.
+template <int kSum>
+constexpr uint32_t scale_twice(int lane) {
+  const int group = kSum * kLanes + lane % 4 * kQuads + lane / 4;
+  return lane_of(kNoByte, group, kNoByte, group);
+}
+}  // namespace q6_k_lanes
+
+template <>
+class RowSum<quant::Q6_K> {
+  using Q6_K = Decoder<quant::Q6_K>;
+  static constexpr int kSums = kSpanVectors / 4;
+
+ public:
+  struct Arranged {
+    int32_t biases[kSpanVectors / 2][kQuads][2][2];  // -kZero times each sum of eight codes; see biased()
+    float scales[kSums][kQuads][4];                  // over kUnit
+  };
+  static_assert(sizeof(Arranged) <= kArrangedSpanBytes);
+
+  MORAINE_INLINE static void arrange(const OperandSpan* x, int /*count*/, int span, int run, Arranged* all) {
+    const __m256i eights = sums_of_eight(read<__m256i>(x[span].codes + OperandSpan::kRun * run));
+    for (int eight = 0; eight < 4; ++eight) {
+      const int group = 2 * run + eight / 2;
+      const int vector = group / kQuads;
+      all[span].biases[vector / 2][group % kQuads][vector % 2][eight % 2] =
+          -quant::Q6_K::kZero * static_cast<int>(eights[eight]);
+      all[span].scales[vector / 4][group % kQuads][vector % 4] = x[span].scales[run] / q6_k_lanes::kUnit;
+    }
+  }
+
+  MORAINE_INLINE RowSum(const OperandSpan* x, const Arranged* arranged) : x_(x), arranged_(arranged) {}
+
+  MORAINE_INLINE void add(int i, Q6_K first, Q6_K second) {
+    add(i, first);
+    add(i + 1, second);
+  }
+
+  MORAINE_INLINE void add(int i, Q6_K block) {
+    Floats worth{};
+    unroll<kSums>([&](auto s) __attribute__((always_inline)) {
+      const Words scales = pick_bytes(read<__m128i>(block.span + 192), constant<q6_k_lanes::scale_twice<s>>());
+      const Ints scaled = add_short_products(pack_shorts(biased<2 * s>(i, block), biased<2 * s + 1>(i, block)), scales);
+      const Floats part = to_floats(scaled) * read<Floats>(arranged_[i].scales[s]);
+      worth = s == 0 ? part : worth + part;
+    });
+    sum_ += worth * _mm_cvtph_ps(_mm_loadu_si64(block.span + 202))[3];
+  }
+
+  MORAINE_INLINE float total() const { return sum_of(fold(sum_)); }
+
+ private:
+  // Two lanes for each group of two vectors. With its bias none passes 8 * 127 * 32, which fits a short; two of those
+  // times 128 kUnit just fit a lane.
+  template <int kPair>
+  MORAINE_INLINE Ints biased(int i, Q6_K block) const {
+    return add_short_products(pack_shorts(products<quant::Q6_K, 2 * kPair, 1>(block, x_[i]),
+                                          products<quant::Q6_K, 2 * kPair + 1, 1>(block, x_[i])),
+                              Words(Shorts{} + 1), read<Ints>(arranged_[i].biases[kPair]));
+  }
+
+  const OperandSpan* x_;
+  const Arranged* arranged_;
+  Floats sum_{};
+};
+
+}  // namespace moraine::cpu::MORAINE_ISA
