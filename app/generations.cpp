@@ -6,10 +6,6 @@
 namespace moraine {
 namespace {
 
-double per_second(int tokens, double milliseconds) {
-  return tokens > 0 && milliseconds > 0 ? 1000 * tokens / milliseconds : 0;
-}
-
 std::vector<bool> find_repeats(const std::vector<GenerationRequest>& requests) {
   constexpr size_t kShortestWorthWaitingFor = 256;
   std::vector<bool> repeats(requests.size());
@@ -97,22 +93,6 @@ std::vector<Generations::Event> Generations::take() {
 void Generations::cancel() {
   for (const CancelFlag& flag : flags_) flag->store(true);
   requests_.erase(requests_.begin() + std::ssize(flags_), requests_.end());
-}
-
-double prefill_speed(const Finish& finish) {
-  return per_second(finish.prompt_tokens - finish.cached_tokens, finish.prompt_ms);
-}
-
-// The first token comes from the prompt's last step.
-double decode_speed(const Finish& finish) { return per_second(finish.generated_tokens - 1, finish.generated_ms); }
-
-std::string describe_speed(const Finish& finish) {
-  const auto part = [](std::string_view what, int tokens, double speed) {
-    return fmt::format("{} {} token{}{}", what, tokens, tokens == 1 ? "" : "s",
-                       speed > 0 ? fmt::format(" at {:.1f} tok/s", speed) : "");
-  };
-  return part("prompt", finish.prompt_tokens, prefill_speed(finish)) + ", " +
-         part("reply", finish.generated_tokens, decode_speed(finish));
 }
 
 }  // namespace moraine

@@ -2,10 +2,9 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "app/descriptor.h"
+#include "app/wakeup.h"
 #include "engine/engine.h"
 
 namespace moraine {
@@ -58,12 +57,5 @@ class Generations {
   std::vector<bool> repeats_;      // whether each request has the long prompt of the one before
   std::optional<size_t> reading_;  // the request whose first event the next one waits for
 };
-
-// Tokens a second; 0 when too little happened to tell.
-double prefill_speed(const Finish& finish);
-double decode_speed(const Finish& finish);
-
-// Such as "prompt 12 tokens at 310.2 tok/s, reply 40 tokens at 31.5 tok/s".
-std::string describe_speed(const Finish& finish);
 
 }  // namespace moraine

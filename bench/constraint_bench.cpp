@@ -1,12 +1,11 @@
 // What a constrained reply costs on the host, with the vocabulary of the GGUF file that MORAINE_VOCABULARY names.
-#include "engine/text/grammar/constraint.h"
-
 #include <benchmark/benchmark.h>
 
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "engine/generation.h"
+#include "engine/text/grammar/constraint.h"
 #include "engine/text/tokenizer.h"
 #include "io/gguf.h"
 

@@ -11,7 +11,7 @@
 #include "cpu/bandwidth.h"
 #include "cpu/cpu_backend.h"
 #include "cpu/scratch.h"
-#include "io/host_probe.h"
+#include "io/processors.h"
 #include "tests/support/random_weights.h"
 
 namespace moraine {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/claim.h"
+#include "core/first_failure.h"
 #include "core/mailbox.h"
 #include "core/ops.h"
 #include "core/recurrence.h"
@@ -152,19 +153,6 @@ class Backend {
   // tokens[i] = the token that draws[i] takes from row i; see Draw.
   virtual void sample(TokenId* tokens, Rows logits, const Draw* draws) = 0;
 };
-
-// Does all of `actions`, and returns what the first one to fail threw.
-inline std::exception_ptr first_failure(std::initializer_list<std::function<void()>> actions) {
-  std::exception_ptr failure;
-  for (const auto& action : actions) {
-    try {
-      action();
-    } catch (...) {
-      if (!failure) failure = std::current_exception();
-    }
-  }
-  return failure;
-}
 
 // Returns the first failure, and only once the queue is empty: until then, what was enqueued may still be using memory.
 inline std::exception_ptr run_and_synchronize(Backend& backend, const std::function<void()>& enqueue) {

@@ -2,24 +2,16 @@
 
 #include <system_error>
 
+#include "core/utf8.h"
+
 namespace moraine {
 namespace {
 
 // The length of the printable character that starts `text`, or 0 if there is none.
 size_t printable_length(std::string_view text) {
-  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U; };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  if (lead < 0xc2 || lead > 0xf4) return 0;
-  // These bounds exclude C1 controls, overlong forms, surrogates and values past U+10FFFF.
-  const unsigned low = lead == 0xc2 || lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-  const unsigned high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-  if (byte(1) < low || byte(1) > high) return 0;
-  const size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  for (size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
-  }
-  return length;
+  const Utf8Char first = first_char(text);
+  const bool is_control = first.code < 0x20 || (first.code >= 0x7F && first.code < 0xA0);
+  return first.status == Utf8Char::kValid && !is_control ? first.size : 0;
 }
 
 }  // namespace

@@ -25,6 +25,12 @@ MORAINE_HD constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// The size of a part, when `total` is cut into the fewest parts of at most `most`, as evenly as one size allows.
+template <class T>
+MORAINE_HD constexpr T even_part(T total, T most) {
+  return ceil_div(total, ceil_div(total, most));
+}
+
 // Reads a T from an address that is a multiple of kAlign. A GPU faults on a wider load than the address allows.
 template <class T, int kAlign = sizeof(T)>
 MORAINE_HD T load(const void* address) {

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <mutex>
 #include <vector>
 
+#include "core/clock.h"
 #include "core/log.h"
 #include "core/units.h"
 
@@ -21,10 +21,6 @@ constexpr double kFirstBar = 0.5, kBetweenBars = 0.1, kBetweenLines = 5;
 
 std::mutex mutex;  // for `alive` and all that it points to
 std::vector<LoadProgress*> alive;
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 bool can_redraw() {
   const char* kind = std::getenv("TERM");
@@ -71,9 +67,9 @@ std::string LoadState::bar(size_t columns) const {
 }
 
 LoadProgress::LoadProgress(std::string label, uint64_t total_bytes)
-    : LoadProgress(std::move(label), total_bytes, steady_seconds) {}
+    : LoadProgress(std::move(label), total_bytes, [start = Clock::now()] { return seconds_since(start); }) {}
 
-LoadProgress::LoadProgress(std::string label, uint64_t total_bytes, Clock clock)
+LoadProgress::LoadProgress(std::string label, uint64_t total_bytes, Timer clock)
     : state_{std::move(label), total_bytes},
       clock_(std::move(clock)),
       start_(clock_()),

@@ -23,10 +23,10 @@ struct LoadState {
 // the log elsewhere. It is information, to the log's level. Of several alive at once, the newest is shown.
 class LoadProgress {
  public:
-  using Clock = std::function<double()>;  // seconds
+  using Timer = std::function<double()>;  // seconds
 
   LoadProgress(std::string label, uint64_t total_bytes);
-  LoadProgress(std::string label, uint64_t total_bytes, Clock clock);
+  LoadProgress(std::string label, uint64_t total_bytes, Timer clock);
   LoadProgress(const LoadProgress&) = delete;
   LoadProgress& operator=(const LoadProgress&) = delete;
   ~LoadProgress();
@@ -39,7 +39,7 @@ class LoadProgress {
   void show();
 
   LoadState state_;
-  Clock clock_;
+  Timer clock_;
   double start_;
   bool terminal_;
   double due_;  // the value of state_.seconds from which there is something to show

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <cstdint>
 #include <vector>
+
+#include "core/clock.h"
 
 // What happened in one turn of the engine's loop: who did what when, and how many bytes crossed each bus.
 namespace moraine {
@@ -39,9 +40,6 @@ inline constexpr std::array kActivityNames = {
 };
 
 constexpr const char* name(Activity activity) { return kActivityNames[static_cast<size_t>(activity)]; }
-
-// Nanoseconds, on the host's steady clock.
-inline int64_t host_time() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 struct Span {
   static constexpr int kNoLayer = -1;

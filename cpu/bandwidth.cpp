@@ -1,8 +1,8 @@
 #include "cpu/bandwidth.h"
 
 #include <algorithm>
-#include <chrono>
 
+#include "core/clock.h"
 #include "core/pages.h"
 
 namespace moraine::cpu {
@@ -17,12 +17,11 @@ double measure_read_bandwidth(Team& team, const Kernels& kernels, size_t bytes) 
   team.run(ranges, [&](const RowRange& range, int) { std::memset(&memory[range.first * kRow], 1, kPiece); });
   double best = 0;
   for (int pass = 0; pass < 5; ++pass) {
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     team.run(ranges, [&](const RowRange& range, int) {
       [[maybe_unused]] const volatile uint32_t sum = kernels.stream(&memory[range.first * kRow], kPiece);
     });
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    best = std::max(best, static_cast<double>(pieces * kPiece) / elapsed.count());
+    best = std::max(best, static_cast<double>(pieces * kPiece) / seconds_since(start));
   }
   return best;
 }

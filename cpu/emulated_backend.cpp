@@ -4,6 +4,7 @@
 #include <chrono>
 #include <unordered_map>
 
+#include "core/clock.h"
 #include "core/error.h"
 #include "core/pages.h"
 #include "core/step_record.h"
@@ -187,7 +188,6 @@ class EmulatedBackend final : public Backend {
  private:
   using Job = std::function<void()>;
   using Recording = std::vector<Job>;
-  using Clock = std::chrono::steady_clock;
 
   struct Side final : SideQueue {
     explicit Side(EmulatedBackend& owner) : backend(owner) {}

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/clock.h"
 #include "core/pages.h"
 #include "cpu/expert_runner.h"
 
@@ -12,7 +13,6 @@ namespace moraine::cpu {
 
 double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable& shape, int per_token,
                            uint64_t bytes) {
-  using Clock = std::chrono::steady_clock;
   // The first outlasts the spell for which another team's workers keep polling.
   constexpr std::chrono::milliseconds kWarmUp{40}, kLength{160};
 
@@ -49,7 +49,7 @@ double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable
     const auto begin = Clock::now();
     runner.run({out.data(), 1, shape.width}, {x.data(), 1, shape.width}, {chosen.data(), shares.data(), per_token},
                table);
-    if (begin - start >= kWarmUp) samples.push_back(std::chrono::duration<double>(Clock::now() - begin).count());
+    if (begin - start >= kWarmUp) samples.push_back(seconds_since(begin));
   }
   const auto median = samples.begin() + std::ssize(samples) / 2;
   std::ranges::nth_element(samples, median);

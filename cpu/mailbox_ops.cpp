@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "core/clock.h"
 #include "core/spin.h"
 #include "core/step_record.h"
 
@@ -11,7 +12,6 @@ namespace moraine::cpu {
 namespace {
 
 bool wait_for_answer(const Mailbox& mailbox, Mailbox::Slot& slot, uint32_t step) {
-  using Clock = std::chrono::steady_clock;
   const std::atomic_ref heartbeat(mailbox.control->heartbeat);
   uint32_t last_beat = heartbeat.load(std::memory_order_relaxed);
   auto last_change = Clock::now();

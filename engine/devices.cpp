@@ -70,7 +70,7 @@ void Devices::reopen() {
     backends_[0] = cpu::make_backend(team_, kernels_);
     return;
   }
-  if (!asked || asked->front() != Config::Gpu::kEmulated) list_gpus();
+  if (!config_.gpu.is_emulated()) list_gpus();
   open(0);
 }
 
@@ -90,7 +90,7 @@ void Devices::list_gpus() {
 bool Devices::open(int place) {
   if (backends_.contains(place)) return false;
   std::unique_ptr<Backend>& backend = backends_[place];
-  if (config_.gpu.devices && config_.gpu.devices->front() == Config::Gpu::kEmulated) {
+  if (config_.gpu.is_emulated()) {
     backend = emulator_ ? emulator_(kernels_)
                         : cpu::make_emulated_backend(kernels_,
                                                      {emulated_size(config_, machine_.host.memory), config_.gpu.link});

@@ -6,8 +6,8 @@
 #include "cpu/team.h"
 #include "engine/emulator_factory.h"
 #include "engine/plan/machine.h"
-#include "io/host_probe.h"
 #include "io/model_files.h"
+#include "io/processors.h"
 #include "io/rate_memory.h"
 
 namespace moraine {

@@ -1,118 +1,20 @@
 #include "engine/engine.h"
 
 #include "core/log.h"
-#include "core/progress.h"
 #include "core/units.h"
-#include "engine/kv_root.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
+#include "engine/placed.h"
 #include "engine/plan/prediction.h"
 #include "engine/profile/study.h"
-#include "engine/schedule/step_loop.h"
-#include "experts/routed_experts.h"
-#include "io/file_change.h"
-#include "io/user_folders.h"
-#include "tiers/tiered_kv.h"
 
 namespace moraine {
 namespace {
-
-constexpr int kQueueLimit = 256;
-
-// Where experts are streamed, a step of 128 tokens already reads them all, and one of 1,024 takes not much longer.
-int busy_rows(const Plan& plan) {
-  return plan.choice.kind == DeviceKind::kCuda && plan.experts.piece_bytes > 0 ? 1024 : 128;
-}
 
 void check_token(TokenId token, int vocabulary, std::string_view field) {
   if (token < 0 || token >= vocabulary)
     bad_input("{} holds the token id {}, expected 0 to {}", field, token, vocabulary - 1);
 }
-
-// Null if the plan has no disk tier.
-std::unique_ptr<DiskStore> open_disk(const ModelFile& model, const Plan& plan, const Config& config,
-                                     const BlockKey& root) {
-  if (plan.kv.disk_blocks == 0) return nullptr;
-  const std::string name = model.files.name();
-  std::unique_ptr<DiskStore> disk;
-  try {
-    disk = std::make_unique<DiskStore>(DiskStore::Options{config.kv.dir, plan.disk.kv, config.kv.io, root, name},
-                                       plan.format);
-  } catch (const Error& error) {
-    throw DiskUnusable(error.what());
-  }
-  if (disk->slots() < plan.kv.disk_blocks) {
-    throw DiskUnusable(fmt::format("other files in {} take part of kv.disk; move them away, or set another kv.dir",
-                                   quote(config.kv.dir.native())));
-  }
-  return disk;
-}
-
-std::unique_ptr<RoutedExperts> load_experts(const ModelFile& model, Devices& devices, const Plan& plan,
-                                            const BlockKey& key, Recorder& recorder) {
-  ExpertDevices used{devices.backend(), {}, devices.team(), devices.kernels(), recorder};
-  for (const int place : plan.further_in_use()) used.further.push_back(&devices.backend(place));
-  return RoutedExperts::load(model.weights.expert_layers(), plan.experts, used, plan.limits,
-                             cache_folder() / "experts" / fmt::format("{:016x}{:016x}", key.high, key.low));
-}
-
-// All that follows from one plan, in the order of loading.
-struct Placed {
-  Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned)
-      : plan(std::move(planned)),
-        key(model_key(model.files)),
-        root(kv_root(key, plan.format)),
-        disk(open_disk(model, plan, config, root)),
-        progress(std::in_place, "loading",
-                 model.weights.dense_bytes() + RoutedExperts::load_bytes(model.weights.expert_layers(), plan.experts)),
-        dense(model.weights.load(devices.backend())),
-        recorder(devices.backend(), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
-        profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),
-        kv(devices.backend(), plan.format, plan.kv, root, disk.get(), recorder),
-        experts(load_experts(model, devices, plan, key, recorder)),
-        runner(devices.backend(), *model.model, *experts, kv.view, recorder, plan.limits),
-        loop(runner, kv.store, recorder, profiler,
-             {plan.kv.slots, plan.kv.near_blocks(), plan.format.tokens(), plan.limits.rows, busy_rows(plan),
-              static_cast<int>(plan.kv.longest_context(plan.format) / plan.format.tokens())},
-             kQueueLimit) {
-    progress.reset();
-    for (const Gguf& shard : model.files.shards()) check_unchanged(*shard.file);
-    devices.backend().reserve(plan.limits);
-    loop.run_between_steps([&] { warm_up(devices); });
-  }
-
-  // A GPU runs its largest shapes now, so that whatever its libraries take on first use is taken before serving.
-  void warm_up(Devices& devices) {
-    if (!plan.device) devices.team().lead();
-    const bool cuda = plan.choice.kind == DeviceKind::kCuda;
-    const int room = std::min(plan.kv.context, plan.kv.near_blocks() * plan.format.tokens());
-    const std::vector<TokenId> tokens(cuda ? std::min(plan.limits.rows, room) : 1);
-    std::vector<Place> blocks(
-        plan.format.blocks_for(static_cast<int>(tokens.size())));  // The store has none in use yet.
-    for (int slot = 0; slot < std::ssize(blocks); ++slot) blocks[slot] = {plan.kv.near_tier(), slot};
-    if (cuda) {
-      runner.rehearse({.tokens = tokens, .blocks = blocks, .wants_output = true});
-      runner.record_all();
-    }
-    runner.run(std::array{Chunk{.tokens = {tokens.data(), 1}, .blocks = {blocks.data(), 1}, .wants_output = true}});
-    devices.learn_link_rate([&] { return runner.measure_link(); });
-    if (plan.device) experts->start_learning(devices.link_rate());
-    profiler.start(plan.device ? devices.link_rate() : 0);
-  }
-
-  Plan plan;
-  BlockKey key;
-  BlockKey root;
-  std::unique_ptr<DiskStore> disk;
-  std::optional<LoadProgress> progress;
-  Buffer dense;
-  Recorder recorder;
-  Profiler profiler;
-  TieredKv kv;
-  std::unique_ptr<RoutedExperts> experts;
-  StepRunner runner;
-  StepLoop loop;
-};
 
 }  // namespace
 
@@ -143,7 +45,7 @@ struct Engine::Parts {
             .context = plan.kv.context,
             .vocabulary = plan.limits.vocabulary,
             .parallel = plan.kv.slots,
-            .queue_limit = kQueueLimit,
+            .queue_limit = Placed::kQueueLimit,
             .vram_bytes = plan.device ? plan.device->used() : 0,
             .facts = facts_of(model)};
     for (const int place : plan.further_in_use()) info.vram_bytes += plan.further[place - 1].used();

@@ -14,9 +14,8 @@ namespace moraine {
 
 ModelFacts facts_of(const ModelFile& model) {
   const BlockKey key = model_key(model.files);
-  ModelFacts facts{.file_name = model.files.path().filename(),
-                   .digest = fmt::format("{:016x}{:016x}", key.high, key.low),
-                   .width = model.model->shape().width};
+  ModelFacts facts{
+      .file_name = model.files.path().filename(), .digest = key.hex(), .width = model.model->shape().width};
   std::map<uint32_t, uint64_t> weights_by_type;
   for (const Gguf& shard : model.files.shards()) {
     facts.file_bytes += shard.file->size();

@@ -30,18 +30,4 @@ class Sampler {
   std::unordered_map<TokenId, int> counts_;  // of generated tokens
 };
 
-// Log-probabilities under a row of logits, which must outlive it.
-class Logprobs {
- public:
-  explicit Logprobs(std::span<const float> logits);
-
-  TokenLogprob of(TokenId token) const;
-  // Best first; equal ones by id.
-  std::vector<TokenLogprob> top(int count) const;
-
- private:
-  std::span<const float> logits_;
-  float normaliser_ = 0;
-};
-
 }  // namespace moraine

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/clock.h"
 #include "core/log.h"
 #include "experts/hot_set.h"
 
 namespace moraine {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr auto kSaveInterval = std::chrono::minutes(5);
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <chrono>
 #include <filesystem>
 
+#include "core/clock.h"
 #include "experts/cache_policy.h"
 #include "experts/expert_sender.h"
 #include "experts/gpu_slots.h"
@@ -86,7 +86,7 @@ class ExpertCache {
 
   std::vector<CachePolicy::Move> moves_;
   enum class Moves { kChosen, kSending, kSent } state_ = Moves::kSent;
-  std::optional<std::chrono::steady_clock::time_point> unsaved_since_;
+  std::optional<Clock::time_point> unsaved_since_;
 };
 
 }  // namespace moraine

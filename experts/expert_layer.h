@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <vector>
 
+#include "core/claim.h"
 #include "core/ops.h"
 #include "io/gguf.h"
 
@@ -19,8 +21,6 @@ struct ExpertLayer {
     uint64_t offset;  // within the tensor
     uint64_t bytes;
   };
-
-  static constexpr uint64_t kAlignment = 32;  // of a matrix on the device
 
   ExpertTable shape;                             // without addresses
   std::array<Stack, 3> stacks;                   // gate, up, down
@@ -45,9 +45,14 @@ struct ExpertLayer {
     return result;
   }
 
+  // The expected share of the experts that `rows` tokens use, were routing uniform.
+  double touched_share(int per_token, double rows) const {
+    return 1 - std::pow(1 - static_cast<double>(per_token) / shape.count, rows);
+  }
+
   uint64_t expert_bytes() const {
     uint64_t total = 0;
-    for (const Extent& extent : extents(0)) total += round_up(extent.bytes, kAlignment);
+    for (const Extent& extent : extents(0)) total += round_up(extent.bytes, ExpertSlots::kAlignment);
     return total;
   }
 };

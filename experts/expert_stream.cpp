@@ -27,7 +27,7 @@ void ExpertStream::reset() {
 void ExpertStream::add(int layer, std::span<const int32_t> homes, int count) {
   leaves_some_ |= count < std::ranges::count(homes, Claim::kHost);
   if (count == 0) return;
-  const int each = ceil_div(count, ceil_div(count, capacity(layer)));
+  const int each = even_part(count, capacity(layer));
   for (int expert = 0, taken = 0; taken < count; ++expert) {
     if (homes[expert] != Claim::kHost) continue;
     if (taken++ % each == 0) pieces_.push_back({layer, each});

@@ -7,8 +7,6 @@
 
 namespace moraine {
 
-static_assert(ExpertSlots::kAlignment == ExpertLayer::kAlignment);
-
 std::vector<int> share_slots(std::span<const ExpertLayer> layers, uint64_t budget, std::span<const int> held) {
   std::vector<int> added(layers.size());
   std::vector<uint64_t> sizes(layers.size());

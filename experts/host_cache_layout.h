@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "experts/expert_layer.h"
+#include "io/pending_read.h"
 
 namespace moraine {
 

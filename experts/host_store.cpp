@@ -14,6 +14,7 @@
 #include "experts/bulk_copy.h"
 #include "experts/host_cache.h"
 #include "io/file_change.h"
+#include "io/pending_read.h"
 
 namespace moraine {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "core/clock.h"
+
 namespace moraine {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // Of a decode step's time on the link, what filling the cache may take. The rest is left for that step's own misses.
 constexpr double kUploadShare = 0.5;
@@ -228,7 +228,7 @@ void HybridExperts::record(int layer) {
 }
 
 void HybridExperts::learn() {
-  if (step_.decodes) decode_seconds_ = std::chrono::duration<double>(Clock::now() - started_).count();
+  if (step_.decodes) decode_seconds_ = seconds_since(started_);
   model_.relax();
   for (int l = 0; l < std::ssize(layers_); ++l) {
     if (const ClaimReport& report = host_.reports[l]; report.fetches > 0) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/carver.h"
+#include "core/clock.h"
 #include "experts/expert_stream.h"
 #include "experts/mailbox_server.h"
 #include "experts/miss_handler.h"
@@ -82,7 +83,7 @@ class HybridExperts final : public RoutedExperts {
   ExpertStep step_;
   ExpertCounts counts_;
   DiskReads disk_reads_;
-  std::chrono::steady_clock::time_point started_;
+  Clock::time_point started_;
   double decode_seconds_ = 0.01;  // of the last such step
 
   MailboxServer server_;  // last, so that its thread ends first

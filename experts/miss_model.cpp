@@ -45,7 +45,7 @@ struct MissModel::Prices {
 MissModel::Prices MissModel::price(const Load& load) const {
   const auto bytes = static_cast<double>(load.layer.expert_bytes());
   const double share = static_cast<double>(load.per_token) / load.layer.shape.count;
-  const double touched = 1 - std::pow(1 - share, load.rows);
+  const double touched = load.layer.touched_share(load.per_token, load.rows);
   const double tokens = load.rows * share / touched;
   return {.touched = touched,
           .cpu = bytes * (cpu_.value + cpu_token_.value * (tokens - 1)),

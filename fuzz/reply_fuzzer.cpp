@@ -2,8 +2,8 @@
 // and the parameters of the tool f, as JSON.
 #include <random>
 
+#include "core/utf8.h"
 #include "engine/text/reply/syntax_table.h"
-#include "engine/text/utf8.h"
 #include "fuzz/fuzzer.h"
 #include "io/json.h"
 #include "tests/engine/text/replies.h"

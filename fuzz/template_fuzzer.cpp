@@ -1,7 +1,7 @@
 // A Jinja template, FF, and a JSON object that adds to its variables.
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/template.h"
-#include "engine/text/utf8.h"
 #include "fuzz/fuzzer.h"
 #include "io/json.h"
 

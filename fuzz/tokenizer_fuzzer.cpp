@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/utf8.h"
 #include "engine/text/text_stream.h"
 #include "engine/text/tokens/pre_tokenizer_table.h"
-#include "engine/text/utf8.h"
 #include "fuzz/fuzzer.h"
 #include "tests/engine/text/vocabularies.h"
 

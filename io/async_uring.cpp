@@ -3,7 +3,6 @@
 #include <liburing.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,6 +12,7 @@
 #include "core/error.h"
 #include "core/units.h"
 #include "io/async_workers.h"
+#include "io/descriptor.h"
 
 namespace moraine {
 namespace {
@@ -23,7 +23,7 @@ constexpr uint64_t kDoorbellTag = kDepth;
 // A ring that is known to work, and an eventfd that wakes the thread which sleeps on it.
 struct Ring {
   io_uring queues{};
-  int doorbell = -1;
+  Descriptor doorbell;
 
   Ring() {
     int result = io_uring_queue_init(2 * kDepth, &queues, 0);
@@ -36,10 +36,7 @@ struct Ring {
   }
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
-  ~Ring() {
-    io_uring_queue_exit(&queues);
-    close(doorbell);
-  }
+  ~Ring() { io_uring_queue_exit(&queues); }
 
   // A sandbox may allow a ring to be set up and still deny its use. Returns 0 or minus errno.
   int try_out() {
@@ -47,8 +44,8 @@ struct Ring {
     io_uring_prep_nop(io_uring_get_sqe(&queues));
     if (const int result = io_uring_submit_and_wait(&queues, 1); result < 0) return result;
     io_uring_cq_advance(&queues, 1);
-    doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return doorbell < 0 ? -errno : 0;
+    doorbell = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    return doorbell ? 0 : -errno;
   }
 };
 
@@ -82,7 +79,7 @@ class UringQueue final : public IoQueue {
   };
 
   void wake() {
-    if (std::exchange(listening_, false)) eventfd_write(ring_.doorbell, 1);
+    if (std::exchange(listening_, false)) eventfd_write(ring_.doorbell.get(), 1);
   }
 
   void serve() {
@@ -98,7 +95,7 @@ class UringQueue final : public IoQueue {
 
   void watch_doorbell() {
     io_uring_sqe* entry = io_uring_get_sqe(&ring_.queues);
-    io_uring_prep_poll_add(entry, ring_.doorbell, POLLIN);
+    io_uring_prep_poll_add(entry, ring_.doorbell.get(), POLLIN);
     io_uring_sqe_set_data64(entry, kDoorbellTag);
   }
 
@@ -131,7 +128,7 @@ class UringQueue final : public IoQueue {
       io_uring_cqe_seen(&ring_.queues, completion);
       if (tag == kDoorbellTag) {
         eventfd_t rings = 0;
-        eventfd_read(ring_.doorbell, &rings);
+        eventfd_read(ring_.doorbell.get(), &rings);
         watch_doorbell();
       } else {
         free_tags_.push_back(tag);

@@ -3,6 +3,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include <map>
 
@@ -38,6 +39,8 @@ void cannot_write(const fs::path& path, int error_number) {
   fail(error_number == ENOSPC || error_number == EDQUOT ? Fault::kDoesNotFit : Fault::kInternal, "cannot write {}: {}",
        quote(path.native()), system_message(error_number));
 }
+
+std::string hashed_name(std::string_view text) { return fmt::format("{:016x}", XXH3_64bits(text.data(), text.size())); }
 
 OpenFile open_for_writing(const fs::path& path, const char* mode) {
   std::error_code error;

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,9 @@ namespace moraine {
 using OpenFile = std::unique_ptr<FILE, int (*)(FILE*)>;
 
 [[noreturn]] void cannot_write(const std::filesystem::path& path, int error_number);
+
+// 16 hexadecimal digits that stand for `text` in the name of a stored file.
+std::string hashed_name(std::string_view text);
 
 // Unbuffered, with a mode of fopen(). Makes the folders above it.
 OpenFile open_for_writing(const std::filesystem::path& path, const char* mode);

@@ -37,7 +37,7 @@ std::optional<Amount> parse_amount(std::string_view typed) {
       fraction = true;
       continue;
     }
-    if (text.front() < '0' || text.front() > '9') break;
+    if (!ascii::is_digit(text.front())) break;
     if (++count > kMostDigits) return std::nullopt;
     amount.digits = amount.digits * 10 + (text.front() - '0');
     if (fraction) amount.divisor *= 10;

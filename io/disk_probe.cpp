@@ -3,8 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <chrono>
-
+#include "core/clock.h"
 #include "core/error.h"
 #include "core/pages.h"
 #include "core/units.h"
@@ -48,12 +47,12 @@ std::optional<double> measure_read_rate(const File& file) {
   const Buffer memory = allocate_pages(kPiece);
   std::memset(memory.get(), 0, kPiece);
   const uint64_t middle = file.size() / 2 / kPiece * kPiece;
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   uint64_t done = 0;
   double seconds = 0;
   for (; done < kMost && seconds < kLongest; done += kPiece) {
     file.read_direct(middle + done, {memory.get(), kPiece});
-    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    seconds = seconds_since(start);
   }
   return static_cast<double>(done) / seconds;
 }

@@ -10,23 +10,20 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
-#include <future>
+#include <memory>
 #include <random>
 
 #include "core/byte_order_mark.h"
 #include "core/error.h"
 #include "core/units.h"
-#include "io/async_io.h"
 
 namespace moraine {
 namespace {
 
-[[noreturn]] void cannot_read(const File& file, int error) {
-  fail(Fault::kInternal, "cannot read {}: {}", quote(file.path().native()), system_message(error));
-}
-
-[[noreturn]] void ends_early(const File& file, uint64_t offset) {
-  bad_input("{} has no byte {}: it was truncated while in use", quote(file.path().native()), offset);
+Descriptor open_to_read(const std::filesystem::path& path, int flags) {
+  Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
+  if (!descriptor) bad_input("cannot open {}: {}", quote(path.native()), system_message(errno));
+  return descriptor;
 }
 
 // Some file systems open a file for direct I/O and then refuse the reads.
@@ -49,41 +46,30 @@ bool page_in_core(int descriptor, uint64_t offset) {
 
 }  // namespace
 
-File::File(std::filesystem::path path, bool try_direct) : path_(std::move(path)) {
-  descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // Opening a FIFO must not hang.
-  if (descriptor_ < 0) bad_input("cannot open {}: {}", quote(path_.native()), system_message(errno));
+// Opening a FIFO must not hang.
+File::File(std::filesystem::path path, bool try_direct)
+    : path_(std::move(path)), descriptor_(open_to_read(path_, O_NONBLOCK)) {
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(descriptor_);
+  if (fstat(descriptor(), &status) != 0 || !S_ISREG(status.st_mode)) {
     bad_input("{} is not a regular file", quote(path_.native()));
   }
   size_ = static_cast<uint64_t>(status.st_size);
   identity_ = {status.st_size,        static_cast<int64_t>(status.st_ino),
                status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
-  bulk_descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (bulk_descriptor_ < 0) {
-    const int error = errno;
-    close(descriptor_);
-    bad_input("cannot open {}: {}", quote(path_.native()), system_message(error));
-  }
-  posix_fadvise(bulk_descriptor_, 0, 0, POSIX_FADV_RANDOM);
-  direct_ = try_direct && make_direct(bulk_descriptor_);
+  bulk_descriptor_ = open_to_read(path_, 0);
+  posix_fadvise(bulk_descriptor_.get(), 0, 0, POSIX_FADV_RANDOM);
+  direct_ = try_direct && make_direct(bulk_descriptor_.get());
   // To a user who may not write the file, the kernel reports every page as cached, even those past the end.
-  shows_cache_ = !page_in_core(descriptor_, size_ + kGiB);
-}
-
-File::~File() {
-  close(descriptor_);
-  close(bulk_descriptor_);
+  shows_cache_ = !page_in_core(descriptor(), size_ + kGiB);
 }
 
 void File::read(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
-    const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    const ssize_t count = pread(descriptor(), out.data(), out.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) cannot_read(*this, errno);
-    if (count == 0) ends_early(*this, offset);
+    if (count < 0) cannot_read(errno);
+    if (count == 0) ends_early(offset);
     offset += count;
     out = out.subspan(count);
   }
@@ -91,7 +77,7 @@ void File::read(uint64_t offset, std::span<std::byte> out) const {
 
 void File::read_direct(uint64_t offset, std::span<std::byte> out) const {
   const size_t wanted = std::min<uint64_t>(out.size(), size_ - std::min(offset, size_));
-  const ssize_t count = pread(bulk_descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+  const ssize_t count = pread(bulk_descriptor_.get(), out.data(), out.size(), static_cast<off_t>(offset));
   // A refused or short direct read is finished by a buffered one, which reports real failures.
   const size_t done = std::min<size_t>(std::max<ssize_t>(count, 0), wanted);
   read(offset + done, out.subspan(done, wanted - done));
@@ -101,39 +87,18 @@ bool File::seems_cached(uint64_t offset, uint64_t bytes) const {
   // The read below may bring its page in, which would mislead the next run if that asked about the same one.
   thread_local std::mt19937_64 random(std::random_device{}());
   const uint64_t sample = offset + random() % bytes;
-  if (shows_cache_) return page_in_core(descriptor_, sample);
+  if (shows_cache_) return page_in_core(descriptor(), sample);
   std::byte byte{};
   const iovec target{&byte, 1};
-  return preadv2(descriptor_, &target, 1, static_cast<off_t>(sample), RWF_NOWAIT) >= 0 || errno != EAGAIN;
+  return preadv2(descriptor(), &target, 1, static_cast<off_t>(sample), RWF_NOWAIT) >= 0 || errno != EAGAIN;
 }
 
-struct PendingRead::Outcome {
-  std::shared_future<IoOutcome> future;
-};
-
-PendingRead::PendingRead(IoQueue& queue, const File& file, uint64_t offset, uint64_t bytes, std::byte* sectors)
-    : file_(file), offset_(offset), bytes_(sectors + lead(offset), bytes) {
-  const auto promise = std::make_shared<std::promise<IoOutcome>>();
-  outcome_ = std::make_unique<Outcome>(promise->get_future());
-  const IoRequest request{IoRequest::Kind::kRead, file.bulk_descriptor_, offset - lead(offset), sectors,
-                          room(offset, bytes)};
-  transfer(queue, request, [promise, request, buffered = !file.direct_](IoOutcome outcome) {
-    if (buffered) posix_fadvise(request.descriptor, request.offset, request.size, POSIX_FADV_DONTNEED);
-    promise->set_value(outcome);
-  });
+void File::cannot_read(int error) const {
+  fail(Fault::kInternal, "cannot read {}: {}", quote(path_.native()), system_message(error));
 }
 
-PendingRead::~PendingRead() { outcome_->future.wait(); }
-
-bool PendingRead::wait_for(std::chrono::milliseconds patience) const {
-  return outcome_->future.wait_for(patience) == std::future_status::ready;
-}
-
-std::span<const std::byte> PendingRead::get() const {
-  const IoOutcome outcome = outcome_->future.get();
-  if (outcome.error != 0) cannot_read(file_, outcome.error);
-  if (outcome.bytes < lead(offset_) + bytes_.size()) ends_early(file_, offset_ - lead(offset_) + outcome.bytes);
-  return bytes_;
+void File::ends_early(uint64_t offset) const {
+  bad_input("{} has no byte {}: it was truncated while in use", quote(path_.native()), offset);
 }
 
 std::string read_text(const std::filesystem::path& path, size_t limit) {

@@ -1,17 +1,15 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <span>
 #include <string>
 
-namespace moraine {
+#include "io/descriptor.h"
 
-class IoQueue;
+namespace moraine {
 
 // A regular file, open for reading. Failures are Errors that name it.
 class File {
@@ -22,14 +20,13 @@ class File {
   explicit File(std::filesystem::path path, bool try_direct = true);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
-  ~File();
 
   const std::filesystem::path& path() const { return path_; }
   uint64_t size() const { return size_; }
   // Size, inode, and the times of modification and change, at opening. A file that is rewritten or replaced has
   // another.
   const std::array<int64_t, 6>& identity() const { return identity_; }
-  int descriptor() const { return descriptor_; }
+  int descriptor() const { return descriptor_.get(); }
 
   // Fills `out`. Safe from several threads.
   void read(uint64_t offset, std::span<std::byte> out) const;
@@ -44,42 +41,16 @@ class File {
  private:
   friend class PendingRead;
 
+  [[noreturn]] void cannot_read(int error) const;
+  [[noreturn]] void ends_early(uint64_t offset) const;
+
   std::filesystem::path path_;
-  int descriptor_ = -1;
-  int bulk_descriptor_ = -1;  // direct if `direct_`, and otherwise buffered with no read-ahead
+  Descriptor descriptor_;
+  Descriptor bulk_descriptor_;  // direct if `direct_`, and otherwise buffered with no read-ahead
   bool direct_ = false;
   bool shows_cache_ = false;  // whether mincore() tells the truth about it
   uint64_t size_ = 0;
   std::array<int64_t, 6> identity_{};
-};
-
-// A read in flight that leaves nothing in the page cache. It takes the whole sectors that the bytes lie in.
-class PendingRead {
- public:
-  // Where the bytes start in the memory that the read fills, and the size of that memory.
-  static uint64_t lead(uint64_t offset) { return offset % File::kDirectAlignment; }
-  static uint64_t room(uint64_t offset, uint64_t bytes) {
-    return (lead(offset) + bytes + File::kDirectAlignment - 1) / File::kDirectAlignment * File::kDirectAlignment;
-  }
-
-  // `sectors` is aligned to File::kDirectAlignment.
-  PendingRead(IoQueue& queue, const File& file, uint64_t offset, uint64_t bytes, std::byte* sectors);
-  PendingRead(const PendingRead&) = delete;
-  PendingRead& operator=(const PendingRead&) = delete;
-  ~PendingRead();  // waits, so that the memory is free afterwards
-
-  // Returns whether the read is over.
-  bool wait_for(std::chrono::milliseconds patience) const;
-  // Waits for the bytes. A failed or short read is an Error that names the file.
-  std::span<const std::byte> get() const;
-
- private:
-  struct Outcome;
-
-  const File& file_;
-  uint64_t offset_;
-  std::span<const std::byte> bytes_;
-  std::unique_ptr<Outcome> outcome_;
 };
 
 // The whole of a text file or pipe, without a UTF-8 byte-order mark. One longer than `limit` bytes is refused.

@@ -1,10 +1,12 @@
+#include "io/host_limits.h"
+
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 #include <sstream>
-
-#include "io/host_probe.h"
+#include <string>
+#include <vector>
 
 namespace moraine {
 namespace {

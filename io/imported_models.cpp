@@ -1,13 +1,13 @@
 #include "io/imported_models.h"
 
 #include <fmt/format.h>
-#include <xxhash.h>
 
 #include <algorithm>
 
 #include "core/ascii.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "io/cache_files.h"
 #include "io/file.h"
 #include "io/import/importer.h"
 #include "io/user_folders.h"
@@ -29,8 +29,6 @@ std::vector<fs::path> sources_in(const fs::path& folder) {
   std::erase_if(files, [](const fs::path& file) { return !is_needed_for_import(file.filename().native()); });
   return files;
 }
-
-std::string hash_of(std::string_view text) { return fmt::format("{:016x}", XXH3_64bits(text.data(), text.size())); }
 
 // A snapshot in the hub's cache is named by its commit, and the folder two above it by the model.
 std::string name_of(const fs::path& folder) {
@@ -81,7 +79,7 @@ fs::path import_local(const fs::path& folder) {
   for (const fs::path& file : sources_in(real)) {
     state += fmt::format("{} {}\n", file.filename().native(), fmt::join(File(file).identity(), " "));
   }
-  const ImportedModel model("folder--" + hash_of(real.native()), hash_of(state), name_of(real));
+  const ImportedModel model("folder--" + hashed_name(real.native()), hashed_name(state), name_of(real));
   const fs::path version = model.make_from(real).parent_path();
   for (const fs::path& other : entries_of(version.parent_path())) {
     if (std::error_code ignored; other != version) fs::remove_all(other, ignored);

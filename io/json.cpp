@@ -1,10 +1,10 @@
 #include "io/json.h"
 
 #include <algorithm>
-#include <charconv>
 #include <unordered_map>
 #include <vector>
 
+#include "core/ascii.h"
 #include "core/byte_order_mark.h"
 #include "core/error.h"
 
@@ -104,9 +104,8 @@ class Builder final : public nlohmann::json_sax<Json> {
 
 // The code unit of the \uXXXX escape at `at`, or 0 if there is none.
 unsigned escaped_unit(std::string_view text, size_t at) {
-  unsigned unit = 0;
-  if (at + 6 > text.size() || text.substr(at, 2) != "\\u") return 0;
-  return std::from_chars(text.data() + at + 2, text.data() + at + 6, unit, 16).ptr == text.data() + at + 6 ? unit : 0;
+  const std::optional<unsigned> unit = ascii::hex_at(text, at + 2, 4);
+  return unit && text.substr(at, 2) == "\\u" ? *unit : 0;
 }
 
 // JavaScript clients cut strings between the halves of a pair, and then replay the cut text in every later request.
@@ -139,6 +138,12 @@ Json parse_json_object(std::string_view text, std::string_view source) {
 
 std::string to_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string to_tagless_text(const Json& value) {
+  std::string text;
+  for (const char byte : to_text(value)) text += byte == '<' ? std::string_view("\\u003c") : std::string_view(&byte, 1);
+  return text;
 }
 
 }  // namespace moraine

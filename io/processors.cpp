@@ -1,3 +1,5 @@
+#include "io/processors.h"
+
 #include <hwloc.h>
 
 #include <algorithm>
@@ -5,8 +7,6 @@
 #include <memory>
 #include <thread>
 #include <tuple>
-
-#include "io/host_probe.h"
 
 namespace moraine {
 namespace {

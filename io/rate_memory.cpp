@@ -1,7 +1,6 @@
 #include "io/rate_memory.h"
 
 #include <fmt/core.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <cmath>
@@ -36,9 +35,7 @@ std::optional<Entry> read_entry(const fs::path& file) {
 
 RateMemory::RateMemory() : folder_(cache_folder() / "rates") {}
 
-fs::path RateMemory::file_for(const std::string& key) const {
-  return folder_ / fmt::format("{:016x}", XXH3_64bits(key.data(), key.size()));
-}
+fs::path RateMemory::file_for(const std::string& key) const { return folder_ / hashed_name(key); }
 
 std::optional<double> RateMemory::recall(const std::string& key, Time now) const {
   const auto entry = read_entry(file_for(key));

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/ascii.h"
+
 namespace moraine {
 
 std::optional<ShardName> ShardName::parse(const std::filesystem::path& path) {
@@ -11,7 +13,7 @@ std::optional<ShardName> ShardName::parse(const std::filesystem::path& path) {
   const std::string name = path.filename();
   if (name.size() < kPattern.size()) return std::nullopt;
   const size_t start = name.size() - kPattern.size();
-  const auto fits = [](char want, char got) { return want == '#' ? got >= '0' && got <= '9' : want == got; };
+  const auto fits = [](char want, char got) { return want == '#' ? ascii::is_digit(got) : want == got; };
   if (!std::equal(kPattern.begin(), kPattern.end(), name.data() + start, fits)) return std::nullopt;
   return ShardName{name.substr(0, start), std::stoi(name.substr(start + 10, 5))};
 }

@@ -5,7 +5,7 @@
 
 #include "core/pinned_pages.h"
 #include "io/async_io.h"
-#include "io/file.h"
+#include "io/pending_read.h"
 
 namespace moraine {
 

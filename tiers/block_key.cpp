@@ -1,11 +1,14 @@
 #include "tiers/block_key.h"
 
+#include <fmt/format.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <vector>
 
 namespace moraine {
+
+std::string BlockKey::hex() const { return fmt::format("{:016x}{:016x}", high, low); }
 
 BlockKey chain(const BlockKey& parent, std::span<const std::byte> bytes) {
   std::vector<std::byte> joined(sizeof parent + bytes.size());

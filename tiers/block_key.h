@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <span>
+#include <string>
 
 #include "core/portable.h"
 
@@ -14,6 +15,8 @@ struct BlockKey {
   uint64_t high = 0;
 
   auto operator<=>(const BlockKey&) const = default;
+  // 32 digits, the high half first. Stored files are named by them.
+  std::string hex() const;
 
   struct Hash {
     size_t operator()(const BlockKey& key) const { return key.low; }

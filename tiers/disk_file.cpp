@@ -25,19 +25,15 @@ int error_of(const Call& call) {
 
 }  // namespace
 
-Handle::~Handle() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
 uint64_t Handle::size() const {
   struct stat status{};
-  return fstat(descriptor_, &status) == 0 ? status.st_size : 0;
+  return fstat(descriptor(), &status) == 0 ? status.st_size : 0;
 }
 
 std::span<std::byte> Handle::read(uint64_t offset, std::span<std::byte> out) const {
   size_t done = 0;
   while (done < out.size()) {
-    const ssize_t count = pread(descriptor_, &out[done], out.size() - done, static_cast<off_t>(offset + done));
+    const ssize_t count = pread(descriptor(), &out[done], out.size() - done, static_cast<off_t>(offset + done));
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) break;
     done += count;
@@ -48,7 +44,7 @@ std::span<std::byte> Handle::read(uint64_t offset, std::span<std::byte> out) con
 int Handle::write(uint64_t offset, std::span<const std::byte> bytes) const {
   if (passes_size_limit(offset + bytes.size())) return EFBIG;
   for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = pwrite(descriptor_, &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
+    const ssize_t count = pwrite(descriptor(), &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) return count < 0 ? errno : EIO;
     done += count;
@@ -59,12 +55,12 @@ int Handle::write(uint64_t offset, std::span<const std::byte> bytes) const {
 int Handle::resize(uint64_t size) const {
   const uint64_t old_size = this->size();
   const auto truncate_to = [this](uint64_t end) {
-    return error_of([&] { return ftruncate(descriptor_, static_cast<off_t>(end)); });
+    return error_of([&] { return ftruncate(descriptor(), static_cast<off_t>(end)); });
   };
   if (size <= old_size) return size == old_size ? 0 : truncate_to(size);
   if (passes_size_limit(size)) return EFBIG;
   const int error = error_of(
-      [&] { return fallocate(descriptor_, 0, static_cast<off_t>(old_size), static_cast<off_t>(size - old_size)); });
+      [&] { return fallocate(descriptor(), 0, static_cast<off_t>(old_size), static_cast<off_t>(size - old_size)); });
   if (error == EOPNOTSUPP || error == ENOSYS) return truncate_to(size);
   if (error != 0) truncate_to(old_size);  // A failed call may keep what it got.
   return error;

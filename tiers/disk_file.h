@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <utility>
+
+#include "io/descriptor.h"
 
 namespace moraine::disk {
 
@@ -12,15 +13,9 @@ namespace moraine::disk {
 class Handle {
  public:
   explicit Handle(int descriptor = -1) : descriptor_(descriptor) {}
-  Handle(Handle&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  Handle& operator=(Handle&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~Handle();
 
-  explicit operator bool() const { return descriptor_ >= 0; }
-  int descriptor() const { return descriptor_; }
+  explicit operator bool() const { return static_cast<bool>(descriptor_); }
+  int descriptor() const { return descriptor_.get(); }
   uint64_t size() const;
 
   // The start of `out` that could be filled.
@@ -30,7 +25,7 @@ class Handle {
   int resize(uint64_t size) const;
 
  private:
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 }  // namespace moraine::disk

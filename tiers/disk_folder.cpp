@@ -49,7 +49,7 @@ uint64_t bytes_in(const struct stat& status) { return std::max<uint64_t>(status.
 }  // namespace
 
 std::string file_name(const BlockKey& id, Part part) {
-  return fmt::format("kv-{:016x}{:016x}.{}", id.high, id.low, part == Part::kIndex ? "index" : "blocks");
+  return fmt::format("kv-{}.{}", id.hex(), part == Part::kIndex ? "index" : "blocks");
 }
 
 void Folder::create(const fs::path& path) {

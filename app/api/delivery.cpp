@@ -1,8 +1,9 @@
 #include "app/api/delivery.h"
 
 #include "app/api/reading.h"
+#include "app/speeds.h"
+#include "core/utf8.h"
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::api {
 namespace {

@@ -1,8 +1,8 @@
 #include "app/api/delivery.h"
 #include "app/api/openai_request.h"
 #include "app/chat/preparer.h"
+#include "core/utf8.h"
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::api {
 namespace {

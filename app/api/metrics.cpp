@@ -1,6 +1,6 @@
 #include "app/api/routes.h"
+#include "core/utf8.h"
 #include "engine/engine.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::api {
 namespace {

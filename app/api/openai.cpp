@@ -6,8 +6,8 @@
 #include "app/api/openai_request.h"
 #include "app/chat/ids.h"
 #include "app/chat/preparer.h"
+#include "core/utf8.h"
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::api {
 namespace {

@@ -110,12 +110,11 @@ void Router::handle(http::Exchange& exchange) const {
   }
   const bool polled = exchange.status() == 200 && (exchange.path() == "/status" || exchange.path() == "/metrics");
   if (polled || exchange.path() == kHealthPath) return;  // These would drown the rest.
-  const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
   const std::string request =
       exchange.method().empty() ? "unreadable request" : quote(exchange.method() + " " + exchange.path());
   log::write(level, fmt::format("{} {} in {:.0f} ms{}{}", request,
                                 exchange.status() == 0 ? "unanswered" : std::to_string(exchange.status()),
-                                elapsed.count(), note.empty() ? "" : ": ", note));
+                                1000 * seconds_since(start), note.empty() ? "" : ": ", note));
 }
 
 void Router::dispatch(http::Exchange& exchange, std::string& log_note) const {

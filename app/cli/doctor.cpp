@@ -2,6 +2,7 @@
 #include "app/cli/process.h"
 #include "app/cli/wrap.h"
 #include "app/doctor/findings.h"
+#include "core/units.h"
 #include "io/config_file.h"
 #include "io/json.h"
 
@@ -41,7 +42,7 @@ void doctor_command(const DoctorOptions& options) {
   const std::vector<Finding> findings = doctor::diagnose(doctor::examine(config), config);
   const auto faults = std::ranges::count(findings, Finding::Status::kFault, &Finding::status);
   print((options.json ? as_json : as_table)(findings, faults == 0));
-  if (faults > 0) fail(Fault::kInternal, "found {} fault{}", faults, faults == 1 ? "" : "s");
+  if (faults > 0) fail(Fault::kInternal, "found {}", format_count(faults, "fault"));
 }
 
 }  // namespace moraine::cli

@@ -83,7 +83,7 @@ std::string describe(std::string_view name, const Rate& rate) {
 }
 
 std::string describe_device(const Machine& machine, const Plan& plan) {
-  std::string cpu = fmt::format("{} CPU thread{} ({})", plan.threads, plan.threads == 1 ? "" : "s", machine.host.isa);
+  std::string cpu = fmt::format("{} ({})", format_count(plan.threads, "CPU thread"), machine.host.isa);
   if (!plan.device) return cpu;
   const std::string& name = plan.choice.gpus.front().name;
   const size_t further = plan.further_in_use().size();

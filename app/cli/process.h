@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "app/descriptor.h"
+#include "app/wakeup.h"
 
 // The process's signals and standard streams.
 namespace moraine::cli {

@@ -8,11 +8,12 @@
 #include "app/chat/replies.h"
 #include "app/cli/commands.h"
 #include "app/cli/process.h"
+#include "app/speeds.h"
 #include "core/ascii.h"
 #include "core/byte_order_mark.h"
 #include "core/log.h"
+#include "core/utf8.h"
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 #include "io/config_file.h"
 #include "io/model_source.h"
 

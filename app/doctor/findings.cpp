@@ -39,8 +39,7 @@ Finding check_driver(const MachineView& view) {
     if (finding.fix != kUseTheCpu) finding.fix += "; to use the CPU alone, set gpu.devices=none";
     return finding;
   }
-  return {"driver", kOk,
-          fmt::format("works with this build, and shows {} GPU{}", view.gpus.size(), view.gpus.size() == 1 ? "" : "s")};
+  return {"driver", kOk, "works with this build, and shows " + format_count(std::ssize(view.gpus), "GPU")};
 }
 
 Finding check_gpu(const MachineView::Gpu& gpu, size_t ordinal) {
@@ -94,8 +93,8 @@ Finding check_cores(const MachineView& view) {
   const Processors& processors = view.processors;
   const int usable = usable_cores(processors, view.limits);
   const std::string found =
-      fmt::format("{}: {} physical core{}, {} NUMA node{}", ascii::trim(processors.model), processors.cores,
-                  processors.cores == 1 ? "" : "s", processors.numa_nodes, processors.numa_nodes == 1 ? "" : "s");
+      fmt::format("{}: {}, {}", ascii::trim(processors.model), format_count(processors.cores, "physical core"),
+                  format_count(processors.numa_nodes, "NUMA node"));
   if (usable == processors.cores) return {"cpu", kOk, found};
   return {"cpu", kWarning, fmt::format("{}, but a cgroup's quota allows only {}", found, usable),
           "for more speed, raise the quota (docker --cpus, or systemd's CPUQuota)"};

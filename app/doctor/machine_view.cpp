@@ -42,7 +42,7 @@ MachineView examine(const Config& config) {
                    .best_isa = std::string(cpu::select_kernels("auto").isa),
                    .kv_folder = probe_folder(config.kv.dir),
                    .io_uring_fault = fault_of([] { make_uring_queue(); })};
-  view.wants_gpu = asked ? !asked->empty() && asked->front() != Config::Gpu::kEmulated : view.has_nvidia_hardware;
+  view.wants_gpu = asked ? !asked->empty() && !config.gpu.is_emulated() : view.has_nvidia_hardware;
   if (view.wants_gpu) {
     view.cuda_fault = fault_of([&] {
       for (const CudaGpu& gpu : list_cuda_gpus())

@@ -5,7 +5,7 @@
 
 #include "io/config.h"
 #include "io/disk_probe.h"
-#include "io/host_probe.h"
+#include "io/processors.h"
 
 namespace moraine::doctor {
 

@@ -8,7 +8,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <memory>
 
-#include "app/descriptor.h"
+#include "app/wakeup.h"
 #include "core/error.h"
 #include "core/units.h"
 

@@ -2,7 +2,6 @@
 
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <charconv>
 
 #include "app/http/limits.h"
 #include "core/ascii.h"
@@ -13,19 +12,7 @@ namespace {
 
 namespace beast = boost::beast::http;
 
-std::string decode_path(std::string_view target) {
-  target = target.substr(0, target.find('?'));
-  std::string path;
-  while (!target.empty()) {
-    uint8_t byte = target.front();
-    uint8_t escaped = 0;
-    const bool is_escape = byte == '%' && target.size() >= 3 &&
-                           std::from_chars(target.data() + 1, target.data() + 3, escaped, 16).ptr == target.data() + 3;
-    path += static_cast<char>(is_escape ? escaped : byte);
-    target.remove_prefix(is_escape ? 3 : 1);
-  }
-  return path;
-}
+std::string decode_path(std::string_view target) { return ascii::percent_decoded(target.substr(0, target.find('?'))); }
 
 Refusal refusal_for(const boost::system::error_code& error) {
   if (error == beast::error::body_limit) {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "app/descriptor.h"
 #include "app/http/limits.h"
+#include "app/wakeup.h"
 
 namespace moraine::http {
 

@@ -2,7 +2,7 @@
 
 #include "core/units.h"
 #include "engine/profile/profile.h"
-#include "io/host_probe.h"
+#include "io/processors.h"
 
 namespace moraine::profile {
 namespace {

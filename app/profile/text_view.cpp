@@ -72,9 +72,8 @@ std::string as_text(const Json& document) {
   const bool has_gpu = summary.at("device") != "cpu";
   std::string lines = fmt::format("model      {}\n", quote(text(summary, "model")));
   if (has_gpu) lines += fmt::format("device     {}\n", text(summary, "device_name"));
-  lines += fmt::format("processor  {}, {:.0f} thread{}, {}\nworkload   {}\n", text(summary, "cpu"),
-                       number(summary, "threads"), summary.at("threads") == 1 ? "" : "s", text(summary, "isa"),
-                       text(summary, "workload"));
+  lines += fmt::format("processor  {}, {}, {}\nworkload   {}\n", text(summary, "cpu"),
+                       format_count(summary.at("threads"), "thread"), text(summary, "isa"), text(summary, "workload"));
   lines += phase_of("Decode", summary.at("decode"), shares, has_gpu);
   lines += phase_of("Prefill", summary.at("prefill"), shares, has_gpu);
   lines += "\n" + cli::wrap("", fmt::format("The bottleneck is {}.", text(summary, "bottleneck")));

@@ -12,9 +12,7 @@ constexpr std::string_view kDashboardPage =
 std::string with_data(std::string_view page, const Json& data) {
   constexpr std::string_view kPlace = "{{data}}";
   const size_t at = page.find(kPlace);
-  std::string text(page.substr(0, at));
-  for (const char c : to_text(data)) c == '<' ? text += "\\u003c" : text += c;
-  return text.append(page.substr(at + kPlace.size()));
+  return (std::string(page.substr(0, at)) + to_tagless_text(data)).append(page.substr(at + kPlace.size()));
 }
 
 }  // namespace moraine::web

@@ -71,8 +71,8 @@ DeviceChoice choose_device(const Machine& machine, const Config& config) {
   const auto& asked = config.gpu.devices;
   if (asked && asked->empty()) return {};
   DeviceChoice choice;
-  if (asked && asked->front() == Config::Gpu::kEmulated) {
-    choice = {DeviceKind::kEmulated, std::vector(asked->size(), emulated_gpu(machine, config))};
+  if (config.gpu.is_emulated()) {
+    choice = {DeviceKind::kEmulated, std::vector(asked.value().size(), emulated_gpu(machine, config))};
   } else {
     if (!machine.gpu_fault.empty()) throw Error(Fault::kDoesNotFit, machine.gpu_fault);
     if (!asked && machine.gpus.empty()) return {};

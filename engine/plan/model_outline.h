@@ -12,6 +12,7 @@ struct ModelOutline {
   uint64_t dense_weights = 0;  // in the matrices that multiply every token of a prompt
 
   uint64_t expert_bytes() const;
+  uint64_t dense_bytes_a_step() const { return dense_bytes - shape.lookup_bytes; }
 };
 
 ModelOutline outline_of(const ModelFile& model);

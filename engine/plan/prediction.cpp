@@ -64,14 +64,10 @@ ExpertWork expert_work(const ModelOutline& model, const Plan& plan, size_t index
   const ExpertLayer& layer = model.layers[index];
   rows = rows_in(model, index, rows);
   const double count = layer.shape.count;
-  const double touched = 1 - std::pow(1 - shape.experts_per_token / count, rows);
+  const double touched = layer.touched_share(shape.experts_per_token, rows);
   return {touched * count * static_cast<double>(layer.expert_bytes()),
           3.0 * rows * shape.experts_per_token * layer.shape.width * layer.shape.hidden,
           absent_from(model, plan, index) / count};
-}
-
-double dense_bytes_read(const ModelOutline& model) {
-  return static_cast<double>(model.dense_bytes - model.shape.lookup_bytes);
 }
 
 // The time that a layer's misses add to its dense work, when the CPU and the link share them as they do in a real step.
@@ -106,8 +102,8 @@ double step_seconds(const ModelOutline& model, const Machine& machine, const Pla
   const auto layers = static_cast<double>(shape.layers);
   const double attention = kAttentionCost * keys * shape.key_products;
   double seconds =
-      layers / device.layers +
-      device.seconds(dense_bytes_read(model), rows * (static_cast<double>(model.dense_weights) + attention));
+      layers / device.layers + device.seconds(static_cast<double>(model.dense_bytes_a_step()),
+                                              rows * (static_cast<double>(model.dense_weights) + attention));
   const ExpertPaces paces = expert_paces(model, machine, plan);
   double host_bytes = 0;
   for (size_t l = 0; l < model.layers.size(); ++l) {
@@ -129,7 +125,7 @@ double step_seconds(const ModelOutline& model, const Machine& machine, const Pla
 double host_traffic(const ModelOutline& model, const Plan& plan, int tokens) {
   double bytes = 0;
   for (int done = 0; done < tokens; done += plan.limits.rows) {
-    if (!plan.device) bytes += dense_bytes_read(model);
+    if (!plan.device) bytes += static_cast<double>(model.dense_bytes_a_step());
     for (size_t l = 0; l < model.layers.size(); ++l) {
       const ExpertWork work = expert_work(model, plan, l, std::min(plan.limits.rows, tokens - done));
       bytes += work.absent * work.bytes;

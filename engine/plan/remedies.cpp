@@ -49,7 +49,7 @@ class Search {
   std::vector<Settings> device_changes() const {
     std::vector<Settings> changes = {{}};
     const auto& devices = config_.gpu.devices;
-    if (devices && !devices->empty() && devices->front() == Config::Gpu::kEmulated) {
+    if (config_.gpu.is_emulated()) {
       const uint64_t gibibytes = model_.dense_bytes / kGiB + 2;
       if (gibibytes * kGiB < machine_.host.memory) changes.push_back({fmt::format("gpu.memory={}GiB", gibibytes)});
     } else if (machine_.gpus.size() > 1 || (devices && !machine_.gpus.empty())) {

@@ -45,7 +45,7 @@ struct Profile {
   uint64_t ram_bytes(const Balance& phase) const {
     if (plan.device) return phase.bytes[kCpuExpertBytes] + phase.link_bytes();
     return phase.bytes[kCpuExpertBytes] + phase.bytes[kNearKvBytes] + phase.bytes[kStreamedKvBytes] +
-           phase.steps * (model.dense_bytes - model.shape.lookup_bytes);
+           phase.steps * model.dense_bytes_a_step();
   }
 };
 

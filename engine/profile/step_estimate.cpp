@@ -67,7 +67,7 @@ double StepEstimate::dense_seconds(const Config& config, const Plan& plan) {
     return (per_step(kCpuDenseShare) - kv_.compute_delay()) * cpu_pace(config, plan) /
            cpu_pace(profile_.config, profile_.plan);
   }
-  return device_pace(config) * static_cast<double>(profile_.model.dense_bytes - profile_.model.shape.lookup_bytes);
+  return device_pace(config) * static_cast<double>(profile_.model.dense_bytes_a_step());
 }
 
 double StepEstimate::hit_rate(const Plan& plan, size_t layer) const {
@@ -90,7 +90,7 @@ double StepEstimate::expert_seconds(const Config& config, const Plan& plan, size
   const ExpertLayer& experts = profile_.model.layers[layer];
   const auto bytes = static_cast<double>(experts.expert_bytes());
   const double count = experts.shape.count;
-  const double touched = count * (1 - std::pow(1 - profile_.model.shape.experts_per_token / count, sequences_));
+  const double touched = count * experts.touched_share(profile_.model.shape.experts_per_token, sequences_);
   if (!plan.device) return touched * bytes * cpu_pace(config, plan);
 
   const auto uses = static_cast<int>(std::lround(touched));

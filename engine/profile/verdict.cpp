@@ -30,7 +30,7 @@ std::vector<std::string> cpu_causes(const Profile& profile, const Balance& phase
   const int cores = profile.machine.host.cores;
   std::vector<std::string> causes;
   if (plan.threads != cores) {
-    causes.push_back(fmt::format("{} CPU thread{} on {} cores", plan.threads, plan.threads == 1 ? "" : "s", cores));
+    causes.push_back(fmt::format("{} on {} cores", format_count(plan.threads, "CPU thread"), cores));
   }
   if (profile.machine.host.isa == "portable") causes.emplace_back("kernels without vector instructions");
   if (!plan.device) return causes;

@@ -1,5 +1,6 @@
 #include "engine/schedule/sequence.h"
 
+#include "engine/logprobs.h"
 #include "engine/text/tokenizer.h"
 
 namespace moraine {
@@ -64,11 +65,10 @@ TokenId Sequence::choose(std::span<float> logits) {
 }
 
 void Sequence::meter(RequestMeters& meters) const {
-  using Seconds = std::chrono::duration<double>;
   meters.generated_tokens += static_cast<uint64_t>(max_tokens_ > 0);
-  if (generated() > 0) return meters.between_tokens.add(Seconds(Clock::now() - last_token_).count());
-  meters.queued.add(Seconds(started_.value() - arrived_).count());
-  meters.first_token.add(Seconds(Clock::now() - arrived_).count());
+  if (generated() > 0) return meters.between_tokens.add(seconds_since(last_token_));
+  meters.queued.add(seconds_between(arrived_, started_.value()));
+  meters.first_token.add(seconds_since(arrived_));
   meters.prompt_tokens += prompt_tokens_;
 }
 
@@ -105,16 +105,15 @@ void Sequence::finish(GenerationEvent event, FinishReason reason, std::string de
     reason = FinishReason::kStopString;
     detail = *text_.stopped();
   }
-  using Milliseconds = std::chrono::duration<double, std::milli>;
   const bool answered = first_token_ != Clock::time_point{};
   event.finish = {.reason = reason,
                   .detail = std::move(detail),
                   .prompt_tokens = prompt_tokens_,
                   .cached_tokens = cached_tokens_,
                   .generated_tokens = generated(),
-                  .queued_ms = Milliseconds(started_.value_or(Clock::now()) - arrived_).count(),
-                  .prompt_ms = answered ? Milliseconds(first_token_ - started_.value()).count() : 0,
-                  .generated_ms = Milliseconds(last_token_ - first_token_).count()};
+                  .queued_ms = 1000 * seconds_between(arrived_, started_.value_or(Clock::now())),
+                  .prompt_ms = answered ? 1000 * seconds_between(started_.value(), first_token_) : 0,
+                  .generated_ms = 1000 * seconds_between(first_token_, last_token_)};
   finished_ = reason;
   sink_(std::move(event));
 }

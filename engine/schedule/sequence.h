@@ -1,7 +1,6 @@
 #pragma once
 
-#include <chrono>
-
+#include "core/clock.h"
 #include "engine/generation.h"
 #include "engine/profile/meters.h"
 #include "engine/sampler.h"
@@ -42,8 +41,6 @@ class Sequence {
   void finish(FinishReason reason, std::string detail = {}) { finish({}, reason, std::move(detail)); }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   bool is_filtered() const { return filter_ && filter_->restricts(); }
   bool samples_on_host() const { return sampler_.adjusts_logits() || top_logprobs_.has_value() || is_filtered(); }
   TokenId choose(std::span<float> logits);

@@ -3,6 +3,7 @@
 #include <future>
 #include <numeric>
 
+#include "core/clock.h"
 #include "core/log.h"
 
 namespace moraine {
@@ -132,9 +133,9 @@ void StepLoop::step() {
   recorder_.add({Activity::kSchedule, false, Span::kNoLayer, profiler_.turn_begin(), host_time()});
   if (chunks.empty()) return;
   try {
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     run(stepping, chunks);
-    turns_.charge(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    turns_.charge(seconds_since(start));
   } catch (const BlockLost& lost) {
     log::warning("{}: recomputing it", lost.what());
     kv_.lose(chunks[0].slot, lost.index());

@@ -1,8 +1,8 @@
 #include "engine/schedule/step_runner.h"
 
-#include <chrono>
 #include <numeric>
 
+#include "core/clock.h"
 #include "core/spin.h"
 #include "experts/routed_experts.h"
 
@@ -223,11 +223,10 @@ double StepRunner::measure_link() {
   double best = 0;
   for (int pass = 0; pass < 3; ++pass) {
     constexpr int kCopies = 4;
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     for (int copy = 0; copy < kCopies; ++copy) backend_.upload(device_memory_.get(), source.get(), bytes);
     backend_.synchronize();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    best = std::max(best, static_cast<double>(kCopies * bytes) / elapsed.count());
+    best = std::max(best, static_cast<double>(kCopies * bytes) / seconds_since(start));
   }
   return best;
 }

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 
 namespace moraine {
 
@@ -12,21 +11,12 @@ TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop
 
 std::string TextStream::push(TokenId token) {
   if (stopped() || tokenizer_->is_control(token) || tokenizer_->is_end_of_text(token)) return {};
-  undecoded_ += tokenizer_->piece(token);
-  return release(false);
+  return stop_.push(joiner_.push(tokenizer_->piece(token)));
 }
 
 std::string TextStream::finish() {
-  const std::string text = release(true);
+  const std::string text = stop_.push(joiner_.finish());
   return text + stop_.flush();
-}
-
-std::string TextStream::release(bool final) {
-  std::string text;
-  std::string_view rest = undecoded_;
-  move_valid_utf8(rest, text, final);
-  undecoded_.erase(0, undecoded_.size() - rest.size());
-  return stop_.push(text);
 }
 
 }  // namespace moraine

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/portable.h"
+#include "core/utf8.h"
 #include "engine/text/stop_strings.h"
 
 namespace moraine {
@@ -30,11 +31,9 @@ class TextStream {
   const std::optional<std::string>& stopped() const { return stop_.stopped(); }
 
  private:
-  std::string release(bool final);
-
   const Tokenizer* tokenizer_;
   StopStrings stop_;
-  std::string undecoded_;  // the start of a character
+  Utf8Joiner joiner_;
 };
 
 }  // namespace moraine

@@ -24,21 +24,21 @@ DraftFile::DraftFile(fs::path path, uint64_t bytes, bool replaces)
   check_name();
   const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
   require_space({{folder, bytes, "write to another disk"}});
-  if (access(kOpenFiles, X_OK) == 0) descriptor_ = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
-  if (descriptor_ >= 0) return;
-  descriptor_ = open(draft_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) bad_input("cannot create {}: {}", quote(path_.native()), system_message(errno));
+  if (access(kOpenFiles, X_OK) == 0)
+    descriptor_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  if (descriptor_) return;
+  descriptor_ = Descriptor(open(draft_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+  if (!descriptor_) bad_input("cannot create {}: {}", quote(path_.native()), system_message(errno));
   has_draft_name_ = true;
 }
 
 DraftFile::~DraftFile() {
-  close(descriptor_);
   if (has_draft_name_) unlink(draft_path_.c_str());
 }
 
 void DraftFile::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
+    const ssize_t count = write(descriptor_.get(), bytes.data(), bytes.size());
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) cannot_write(path_, errno);
     bytes = bytes.subspan(count);
@@ -46,10 +46,10 @@ void DraftFile::append(std::span<const std::byte> bytes) {
 }
 
 void DraftFile::publish() {
-  if (fsync(descriptor_) != 0) cannot_write(path_, errno);
+  if (fsync(descriptor_.get()) != 0) cannot_write(path_, errno);
   check_name();
   if (!has_draft_name_) {
-    const std::string nameless = fmt::format("{}/{}", kOpenFiles, descriptor_);
+    const std::string nameless = fmt::format("{}/{}", kOpenFiles, descriptor_.get());
     if (linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, draft_path_.c_str(), AT_SYMLINK_FOLLOW) != 0)
       cannot_write(path_, errno);
     has_draft_name_ = true;

@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <span>
 
+#include "io/descriptor.h"
+
 namespace moraine {
 
 // A file that takes its name only once it is complete and on the disk. Until then it has no name at all, so that even
@@ -25,7 +27,7 @@ class DraftFile {
 
   std::filesystem::path path_, draft_path_;
   bool replaces_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   bool has_draft_name_ = false;
 };
 

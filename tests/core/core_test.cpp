@@ -82,6 +82,8 @@ TEST(DrawTest, BrokenLogitsStillGiveAToken) {
 
 TEST(TextTest, QuotedTextStaysOnOneLine) {
   EXPECT_EQ(quote("a\nb\x1b[0m \xc3\xa9 \xff"), "'a\\x0ab\\x1b[0m \xc3\xa9 \\xff'");
+  EXPECT_EQ(quote(" ~\u00a0é😀"), "' ~\u00a0é😀'");
+  EXPECT_EQ(quote("\x1f\x7f\xc2\x9f\xed\xa0\x80\xe2\x82"), R"('\x1f\x7f\xc2\x9f\xed\xa0\x80\xe2\x82')");
   EXPECT_LT(quote(std::string(100'000, 'x')).size(), 300);
 }
 

@@ -3,12 +3,9 @@
 #include "cpu/numa.h"
 
 #include <gmock/gmock.h>
-#include <linux/filter.h>
 #include <linux/mempolicy.h>
-#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <atomic>
@@ -16,7 +13,8 @@
 #include <thread>
 
 #include "cpu/expert_runner.h"
-#include "io/host_probe.h"
+#include "io/processors.h"
+#include "tests/support/denied_calls.h"
 #include "tests/support/random_weights.h"
 
 namespace moraine::cpu {
@@ -119,7 +117,7 @@ TEST(TeamOnNodesTest, MembersDoTheirOwnRangesThenTheirNodesThenTheRest) {
               ElementsAre(ElementsAre(0, 1, 2, 4, 5, 7, 8, 10, 11), ElementsAre(6), ElementsAre(3), ElementsAre(9)));
 }
 
-TEST(TeamOnNodesTest, JobsOfBothKindsDoEachItemOnce) {
+TEST(TeamOnNodesTest, JobsOfEveryKindDoEachItemOnce) {
   Team team(4, {}, made_up({2, 1, 1}));
   for (int job = 0; job < 3000; ++job) {
     std::vector<int> visits(1 + job % 11);
@@ -250,14 +248,7 @@ TEST(SpreadRowsTest, YieldsToThePolicyOfTheProcess) {
 TEST(SpreadRowsDeathTest, NeedsNoPermissionForMemoryPolicies) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto spread_when_denied = [] {
-    sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mbind, 2, 0),
-                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_get_mempolicy, 1, 0),
-                           BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-                           BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)};
-    const sock_fprog filter{std::size(rules), rules};
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0)
-      return 2;
+    if (!test::deny_system_call(SYS_mbind, EPERM) || !test::deny_system_call(SYS_get_mempolicy, EPERM)) return 2;
     const Stack stack(4, 768, 2048);
     return stack.spread({2, {}, made_up({1, 1})}) && stack.committed_pages() == stack.bytes / kPage - 1 ? 0 : 1;
   };

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "engine/logprobs.h"
+
 namespace moraine {
 namespace {
 

@@ -1,15 +1,16 @@
 #include "io/async_io.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <future>
 
-#include <fcntl.h>
-#include <unistd.h>
 #include "core/pages.h"
 #include "io/file.h"
+#include "tests/support/denied_calls.h"
 #include "tests/support/errors.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/paths.h"

@@ -5,8 +5,8 @@
 
 #include "core/units.h"
 #include "io/disk_probe.h"
-#include "io/host_probe.h"
 #include "io/machine_file.h"
+#include "io/processors.h"
 #include "io/rate_memory.h"
 #include "tests/support/errors.h"
 #include "tests/support/paths.h"

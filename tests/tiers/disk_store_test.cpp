@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/units.h"
+#include "tests/support/denied_calls.h"
 #include "tests/support/errors.h"
 #include "tests/tiers/disk_fixture.h"
 

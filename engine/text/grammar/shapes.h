@@ -6,7 +6,7 @@
 
 #include "engine/text/grammar/char_automaton.h"
 #include "engine/text/grammar/numbers.h"
-#include "engine/text/reply/tools.h"
+#include "engine/text/json_schema.h"
 
 namespace moraine::grammar {
 
@@ -69,22 +69,27 @@ class SchemaReader {
  private:
   using Shapes = std::vector<Shape>;
 
+  static constexpr size_t kMostParts = 1000;  // matching recurses over an object's properties
+
   Shapes read_all(const Terms& terms);
   Shapes read(const Json& schema);
   Shapes read_values(std::span<const Json> values);
   Shapes combine(Shapes shapes, const Json& schema);
+  const Json* list_of(const Json& schema, std::string_view keyword);
+
+  // keywords.cpp
   Shape read_keywords(const Json& schema);
   bool read_number_keyword(Shape& shape, const Json& schema, std::string_view keyword, const Json& value);
   void read_text_keyword(Shape& shape, const Json& schema, std::string_view keyword, const Json& value);
   void read_array_keywords(Shape& shape, const Json& schema);
   void read_object_keywords(Shape& shape, const Json& schema);
-  const Json* list_of(const Json& schema, std::string_view keyword);
 
   Shapes both(const Shapes& a, const Shapes& b);
   Shape merged(Shape a, const Shape& b);
   bool may_fit(const Shape& shape, int depth);
   bool may_overlap(const std::vector<Shapes>& options);
 
+  static void check_parts(size_t count, size_t most, std::string_view what);
   void refuse(const Json& schema, std::string_view keyword, std::string_view reason) const;
 
   const Json& root_;

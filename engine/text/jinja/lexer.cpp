@@ -3,18 +3,20 @@
 #include <algorithm>
 #include <charconv>
 
+#include "core/ascii.h"
 #include "core/byte_order_mark.h"
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/strings.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::jinja {
 namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
-bool is_name_char(char32_t code) { return is_letter(code) || code == '_' || (code >= '0' && code <= '9'); }
+using ascii::is_digit;
+
+bool is_name_char(char32_t code) { return is_letter(code) || code == '_' || is_digit(code); }
 
 // As Jinja reads a source: every line ends in \n, but for the last.
 std::string normalize(std::string_view source) {

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/access.h"
 #include "engine/text/jinja/sorting.h"
 #include "engine/text/jinja/strings.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::jinja {
 namespace {

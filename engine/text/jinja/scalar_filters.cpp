@@ -2,7 +2,9 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/ascii.h"
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/access.h"
 #include "engine/text/jinja/builtins.h"
 #include "engine/text/jinja/formatting.h"
@@ -10,7 +12,6 @@
 #include "engine/text/jinja/operators.h"
 #include "engine/text/jinja/printing.h"
 #include "engine/text/jinja/strings.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::jinja {
 namespace {
@@ -78,7 +79,7 @@ Value word_count(Self self, Args /*args*/) {
   bool inside = false;
   for (size_t at = 0; at < text.size(); at = next_char(text.bytes(), at)) {
     const char32_t code = first_char(text.bytes().substr(at)).code;
-    const bool was_inside = std::exchange(inside, is_letter(code) || code == '_' || (code >= '0' && code <= '9'));
+    const bool was_inside = std::exchange(inside, is_letter(code) || code == '_' || ascii::is_digit(code));
     if (inside && !was_inside) ++words;
   }
   return words;

@@ -1,11 +1,12 @@
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/access.h"
 #include "engine/text/jinja/builtins.h"
 #include "engine/text/jinja/formatting.h"
 #include "engine/text/jinja/strings.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::jinja {
 namespace {
@@ -114,8 +115,7 @@ Value join_method(const Value& self, const Arguments& arguments) {
   return join(parts.items(), self.text());
 }
 
-bool is_digit(char32_t code) { return code >= '0' && code <= '9'; }
-bool is_letter_or_digit(char32_t code) { return is_letter(code) || is_digit(code); }
+bool is_letter_or_digit(char32_t code) { return is_letter(code) || ascii::is_digit(code); }
 bool is_lower(char32_t code) { return to_upper(code) != code; }
 bool is_upper(char32_t code) { return to_lower(code) != code; }
 
@@ -181,9 +181,9 @@ const BuiltinTable& string_methods() {
       {"isspace", all_are<is_space>},
       {"isalpha", all_are<is_letter>},
       {"isalnum", all_are<is_letter_or_digit>},
-      {"isdigit", all_are<is_digit>},
-      {"isdecimal", all_are<is_digit>},
-      {"isnumeric", all_are<is_digit>},
+      {"isdigit", all_are<ascii::is_digit<char32_t>>},
+      {"isdecimal", all_are<ascii::is_digit<char32_t>>},
+      {"isnumeric", all_are<ascii::is_digit<char32_t>>},
       {"isascii", [](Self self, Args) -> Value { return self.text().length() == self.text().size(); }},
       {"islower", has_only_case<is_lower, is_upper>},
       {"isupper", has_only_case<is_upper, is_lower>},

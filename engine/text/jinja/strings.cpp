@@ -6,8 +6,8 @@
 #include <cwctype>
 
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/jinja/printing.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::jinja {
 namespace {

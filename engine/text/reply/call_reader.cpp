@@ -2,11 +2,20 @@
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "engine/text/reply/json_scanner.h"
 #include "engine/text/reply/markers.h"
+#include "io/json.h"
 
 namespace moraine {
 namespace {
+
+// The value of a JSON string, or nothing if `json` is something else.
+std::optional<std::string> json_unquoted(std::string_view json) {
+  if (!ascii::trim(json).starts_with('"')) return std::nullopt;
+  const Json value = Json::parse(json, nullptr, false);
+  return value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
+}
 
 using Status = CallReader::Status;
 using namespace json_type;
@@ -273,8 +282,8 @@ class NamedCallReader final : public CallReader {
 
 bool ReplyContext::begin_call(std::string_view name) {
   const auto in_name = [](char c) {
-    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' || c == '-' ||
-           c == '.' || c == ':' || c == '/';
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || ascii::is_digit(c) || c == '_' || c == '-' || c == '.' ||
+           c == ':' || c == '/';
   };
   if (name.empty() || !(tools.has(name) || std::ranges::all_of(name, in_name))) return false;
   writer.begin_call(std::string(name));

@@ -9,7 +9,6 @@
 namespace moraine {
 namespace {
 
-bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
 bool is_control(char byte) { return static_cast<unsigned char>(byte) < 0x20; }
 
 }  // namespace
@@ -69,7 +68,7 @@ bool JsonScanner::begin_value(char byte) {
 }
 
 bool JsonScanner::step_number(char byte) {
-  const bool digit = is_digit(byte);
+  const bool digit = ascii::is_digit(byte);
   switch (state_) {
     case State::kMinus:
       return digit && go(byte == '0' ? State::kZero : State::kInteger);

@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "core/utf8.h"
 #include "engine/text/reply/reply_reader.h"
 #include "engine/text/tokenizer.h"
-#include "engine/text/utf8.h"
 
 namespace moraine {
 
@@ -16,11 +16,7 @@ struct ReplyParser::Parts {
                                                           : read_tagged_reply(context, options.start)),
         drop_space(vocabulary.adds_space_prefix() && options.start != ReplyStart::kContinued) {}
 
-  void decode(bool final) {
-    std::string text;
-    std::string_view rest = undecoded;
-    move_valid_utf8(rest, text, final);
-    undecoded.erase(0, undecoded.size() - rest.size());
+  void feed(std::string_view text) const {
     for (const char byte : text) reader->feed(byte);
   }
 
@@ -28,7 +24,7 @@ struct ReplyParser::Parts {
   ReplyContext context;
   std::unique_ptr<ReplyReader> reader;
   bool drop_space;
-  std::string undecoded;  // the start of a character
+  Utf8Joiner joiner;
   bool at_end_of_text = false;
 };
 
@@ -48,15 +44,14 @@ std::vector<ReplyEvent> ReplyParser::push(TokenId token) {
   if (stopped() || parts.at_end_of_text || piece.empty()) return {};
   if (parts.tokenizer.is_control(token) && !parts.context.syntax.has_in_markup(piece)) return {};
   if (std::exchange(parts.drop_space, false) && piece.front() == ' ') piece.remove_prefix(1);
-  parts.undecoded += piece;
-  parts.decode(false);
+  parts.feed(parts.joiner.push(piece));
   return parts.context.writer.take();
 }
 
 std::vector<ReplyEvent> ReplyParser::finish() {
   if (stopped()) return {};
   // A character that was cut may be part of a marker, and U+FFFD in its place would spoil the call.
-  if (parts_->at_end_of_text || !parts_->reader->is_at_calls()) parts_->decode(true);
+  if (parts_->at_end_of_text || !parts_->reader->is_at_calls()) parts_->feed(parts_->joiner.finish());
   parts_->reader->finish(!parts_->at_end_of_text);
   parts_->context.writer.finish();
   return parts_->context.writer.take();

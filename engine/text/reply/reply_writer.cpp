@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "core/utf8.h"
 #include "engine/text/reply/markers.h"
-#include "engine/text/utf8.h"
 
 namespace moraine {
 namespace {

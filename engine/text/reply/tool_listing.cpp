@@ -1,23 +1,11 @@
 #include "engine/text/reply/tool_listing.h"
 
-#include <nlohmann/json.hpp>
-
 #include "engine/text/reply/syntax_table.h"
 #include "engine/text/reply/tools.h"
+#include "io/json.h"
 
 namespace moraine {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-// With every '<' as an escape, so that it spells no marker.
-std::string harmless_json(const Json& value) {
-  std::string text;
-  for (const char byte : value.dump(-1, ' ', false, Json::error_handler_t::replace)) {
-    text += byte == '<' ? std::string_view("\\u003c") : std::string_view(&byte, 1);
-  }
-  return text;
-}
 
 std::string example_call(const ReplySyntax& syntax) {
   const auto join = [](std::initializer_list<std::string_view> parts) {
@@ -49,9 +37,9 @@ std::string example_call(const ReplySyntax& syntax) {
 std::string describe_tools(const ReplySyntax& syntax, const Json& tools) {
   std::string text = "## Tools\nYou can call these tools. Each line has a name, a description and a JSON Schema.\n\n";
   for (const Tool& tool : read_tools(&tools)) {
-    text += R"({"name":)" + harmless_json(tool.name);
-    if (tool.description) text += R"(,"description":)" + harmless_json(*tool.description);
-    text += R"(,"parameters":)" + (tool.parameters ? harmless_json(*tool.parameters) : "{}") + "}\n";
+    text += R"({"name":)" + to_tagless_text(tool.name);
+    if (tool.description) text += R"(,"description":)" + to_tagless_text(*tool.description);
+    text += R"(,"parameters":)" + (tool.parameters ? to_tagless_text(*tool.parameters) : "{}") + "}\n";
   }
   text += "\nTo call one, write exactly this, with the tool's name and with arguments that fit its schema:\n";
   return text + example_call(syntax);

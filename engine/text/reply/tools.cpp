@@ -1,35 +1,11 @@
 #include "engine/text/reply/tools.h"
 
-#include <array>
-#include <charconv>
-#include <nlohmann/json.hpp>
-
-#include "core/ascii.h"
+#include "io/json.h"
 
 namespace moraine {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using namespace json_type;
-
-// A step of a JSON pointer in a URI's fragment.
-std::string unescaped_step(std::string_view step) {
-  std::string key;
-  for (size_t i = 0; i < step.size(); ++i) {
-    const std::string_view rest = step.substr(i);
-    unsigned byte = 0;
-    if (rest.starts_with("~0") || rest.starts_with("~1")) {
-      key += step[++i] == '0' ? '~' : '/';
-    } else if (rest.size() > 2 && rest[0] == '%' &&
-               std::from_chars(rest.data() + 1, rest.data() + 3, byte, 16).ptr == rest.data() + 3) {
-      key += static_cast<char>(byte);
-      i += 2;
-    } else {
-      key += step[i];
-    }
-  }
-  return key;
-}
 
 // Follows references and combinators, for a bounded time: past that, anything is allowed.
 class TypeFinder {
@@ -70,62 +46,6 @@ class TypeFinder {
 };
 
 }  // namespace
-
-JsonTypes type_of(const Json& value) {
-  if (value.is_number_float()) return std::trunc(value.get<double>()) == value.get<double>() ? kInteger : kFraction;
-  if (value.is_number()) return kInteger;
-  if (value.is_structured()) return value.is_array() ? kArray : kObject;
-  return value.is_string() ? kString : value.is_boolean() ? kBoolean : kNull;
-}
-
-std::optional<JsonTypes> named_types(const Json& type) {
-  constexpr std::array<std::pair<std::string_view, JsonTypes>, 7> kNames = {{{"null", kNull},
-                                                                             {"boolean", kBoolean},
-                                                                             {"integer", kInteger},
-                                                                             {"number", kNumber},
-                                                                             {"string", kString},
-                                                                             {"array", kArray},
-                                                                             {"object", kObject}}};
-  if (type.is_object() || type.empty()) return std::nullopt;
-  JsonTypes types = 0;
-  for (const Json& name : type) {  // a lone string is its own only item
-    if (!name.is_string()) return std::nullopt;
-    const auto* found = std::ranges::find(kNames, ascii::lower(name.get_ref<const std::string&>()),
-                                          [](const auto& row) { return row.first; });
-    if (found == kNames.end()) return std::nullopt;
-    types |= found->second;
-  }
-  return types;
-}
-
-const Json* member(const Json& object, std::string_view key) {
-  if (!object.is_object()) return nullptr;
-  for (const auto& [name, value] : object.get_ref<const Json::object_t&>()) {
-    if (name == key) return &value;
-  }
-  return nullptr;
-}
-
-const Json* resolve_ref(const Json& root, std::string_view ref, size_t& work) {
-  if (ref == "#") return &root;
-  if (!ref.starts_with("#/")) return nullptr;
-  const Json* at = &root;
-  work += ref.size();
-  for (const std::string_view step : ascii::split(ref.substr(2), '/')) {
-    work += at->size();
-    size_t index = SIZE_MAX;
-    std::from_chars(step.data(), step.data() + step.size(), index);
-    at = at->is_array() && index < at->size() ? &(*at)[index] : member(*at, unescaped_step(step));
-    if (!at) break;
-  }
-  return at;
-}
-
-std::optional<std::string> json_unquoted(std::string_view json) {
-  if (!ascii::trim(json).starts_with('"')) return std::nullopt;
-  const Json value = Json::parse(json, nullptr, false);
-  return value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
-}
 
 std::vector<Tool> read_tools(const Json* tools) {
   std::vector<Tool> result;

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "engine/text/utf8.h"
+#include "core/utf8.h"
 
 namespace moraine {
 namespace {

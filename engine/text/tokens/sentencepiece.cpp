@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/utf8.h"
 #include "engine/text/tokens/encoder.h"
 #include "engine/text/tokens/pair_merger.h"
-#include "engine/text/utf8.h"
 #include "io/gguf_metadata.h"
 
 namespace moraine {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <charconv>
 
+#include "core/ascii.h"
 #include "core/error.h"
-#include "engine/text/utf8.h"
+#include "core/utf8.h"
 #include "io/gguf_metadata.h"
 
 namespace moraine {
@@ -38,9 +38,8 @@ constexpr auto kByteOfCode = [] {
 
 std::optional<char> lone_byte(std::string_view spelled) {
   if (spelled.size() != 6 || !spelled.starts_with("<0x") || spelled.back() != '>') return std::nullopt;
-  unsigned byte = 0;
-  if (std::from_chars(&spelled[3], &spelled[5], byte, 16).ptr != &spelled[5]) return std::nullopt;
-  return static_cast<char>(byte);
+  const std::optional<unsigned> byte = ascii::hex_at(spelled, 3, 2);
+  return byte ? std::optional(static_cast<char>(*byte)) : std::nullopt;
 }
 
 std::optional<TokenId> read_id(const Metadata& metadata, std::string_view key, int size) {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "core/utf8.h"
 #include "engine/text/reply/syntax_table.h"
-#include "engine/text/utf8.h"
 
 namespace moraine::test {
 

@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "core/utf8.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/reply/json_scanner.h"
 #include "engine/text/reply/syntax_table.h"
 #include "engine/text/reply/tool_listing.h"
-#include "engine/text/utf8.h"
 #include "tests/engine/text/replies.h"
 #include "tests/engine/text/vocabularies.h"
 #include "tests/support/paths.h"

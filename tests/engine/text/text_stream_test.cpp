@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include "engine/text/utf8.h"
 #include "tests/engine/text/vocabularies.h"
 
 namespace moraine::test {
@@ -26,20 +25,6 @@ struct Streamed {
   Strings parts;
   std::optional<std::string> stopped;
 };
-
-TEST(Utf8, ReplacesEachMaximalInvalidPart) {
-  EXPECT_EQ(to_valid_utf8("a\xF1\x80\x80\xE1\x80\xC2z\x80"), "a���z�");
-  EXPECT_EQ(to_valid_utf8("\xC0\xAF \xED\xA0\x80 \xF4\x90 \xE0\x80"), "�� ��� �� ��");
-}
-
-TEST(Utf8, EveryCodePointRoundTrips) {
-  for (char32_t code = 0; code <= 0x10FFFF; code = code == 0xD7FF ? 0xE000 : code + 1) {
-    std::string bytes;
-    append_utf8(bytes, code);
-    const Utf8Char read = first_char(bytes);
-    ASSERT_TRUE(read.code == code && read.size == bytes.size() && read.status == Utf8Char::kValid) << bytes;
-  }
-}
 
 TEST(TextStream, JoinsSplitCharactersAndReplacesBrokenOnes) {
   EXPECT_EQ(Streamed({"\xF0\x9F", "\x98\x80"}).parts, (Strings{"", "😀", ""}));

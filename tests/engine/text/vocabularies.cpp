@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/text/utf8.h"
+#include "core/utf8.h"
 
 namespace moraine::test {
 

@@ -2,27 +2,14 @@
 
 #include <poll.h>
 
-#include <chrono>
 #include <span>
-#include <utility>
+
+#include "core/clock.h"
+#include "io/descriptor.h"
 
 namespace moraine {
 
-using Clock = std::chrono::steady_clock;
 inline constexpr Clock::time_point kNever = Clock::time_point::max();
-
-// Owns a file descriptor, or none if it is negative.
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  ~Descriptor();
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 // poll(2), undisturbed by signals. False if the deadline came first.
 bool wait_for_any(std::span<pollfd> watched, Clock::time_point deadline = kNever);

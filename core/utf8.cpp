@@ -1,9 +1,23 @@
-#include "engine/text/utf8.h"
+#include "core/utf8.h"
 
 namespace moraine {
 namespace {
 
 constexpr char32_t kReplacement = 0xFFFD;
+
+// Unless `final`, a character that is cut short stays in `bytes`.
+void move_valid_utf8(std::string_view& bytes, std::string& out, bool final) {
+  while (true) {
+    const size_t valid = valid_utf8_prefix(bytes);
+    out += bytes.substr(0, valid);
+    bytes.remove_prefix(valid);
+    if (bytes.empty()) return;
+    const Utf8Char bad = first_char(bytes);
+    if (bad.status == Utf8Char::kCutShort && !final) return;
+    append_utf8(out, kReplacement);
+    bytes.remove_prefix(bad.size);
+  }
+}
 
 }  // namespace
 
@@ -37,22 +51,18 @@ size_t valid_utf8_prefix(std::string_view text) {
   return length;
 }
 
-void move_valid_utf8(std::string_view& bytes, std::string& out, bool final) {
-  while (true) {
-    const size_t valid = valid_utf8_prefix(bytes);
-    out += bytes.substr(0, valid);
-    bytes.remove_prefix(valid);
-    if (bytes.empty()) return;
-    const Utf8Char bad = first_char(bytes);
-    if (bad.status == Utf8Char::kCutShort && !final) return;
-    append_utf8(out, kReplacement);
-    bytes.remove_prefix(bad.size);
-  }
-}
-
 std::string to_valid_utf8(std::string_view bytes) {
   std::string out;
   move_valid_utf8(bytes, out, true);
+  return out;
+}
+
+std::string Utf8Joiner::release(std::string_view bytes, bool final) {
+  held_ += bytes;
+  std::string out;
+  std::string_view rest = held_;
+  move_valid_utf8(rest, out, final);
+  held_.erase(0, held_.size() - rest.size());
   return out;
 }
 

@@ -20,12 +20,21 @@ Utf8Char first_char(std::string_view text);
 // The length of the longest start of `text` that is valid UTF-8.
 size_t valid_utf8_prefix(std::string_view text);
 
-// Moves characters from the start of `bytes` to `out`, with U+FFFD for invalid ones. Unless `final`, a character that
-// is cut short stays in `bytes`.
-void move_valid_utf8(std::string_view& bytes, std::string& out, bool final);
-
 // `bytes` with U+FFFD for each invalid sequence.
 std::string to_valid_utf8(std::string_view bytes);
+
+// Does the same for bytes that arrive in pieces, and joins a character that is split between two.
+class Utf8Joiner {
+ public:
+  std::string push(std::string_view bytes) { return release(bytes, false); }
+  // U+FFFD if the last piece ended inside a character.
+  std::string finish() { return release({}, true); }
+
+ private:
+  std::string release(std::string_view bytes, bool final);
+
+  std::string held_;  // the start of a character
+};
 
 void append_utf8(std::string& out, char32_t code);
 

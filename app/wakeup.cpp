@@ -1,7 +1,6 @@
-#include "app/descriptor.h"
+#include "app/wakeup.h"
 
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -9,10 +8,6 @@
 #include "core/error.h"
 
 namespace moraine {
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
 
 bool wait_for_any(std::span<pollfd> watched, Clock::time_point deadline) {
   while (true) {
@@ -24,7 +19,7 @@ bool wait_for_any(std::span<pollfd> watched, Clock::time_point deadline) {
 }
 
 Wakeup::Wakeup() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (descriptor_.get() < 0) fail(Fault::kInternal, "cannot create an eventfd: {}", system_message(errno));
+  if (!descriptor_) fail(Fault::kInternal, "cannot create an eventfd: {}", system_message(errno));
 }
 
 void Wakeup::set() const { eventfd_write(descriptor_.get(), 1); }

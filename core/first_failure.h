@@ -1,0 +1,22 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <initializer_list>
+
+namespace moraine {
+
+// Does all of `actions`, and returns what the first one to fail threw.
+inline std::exception_ptr first_failure(std::initializer_list<std::function<void()>> actions) {
+  std::exception_ptr failure;
+  for (const auto& action : actions) {
+    try {
+      action();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  return failure;
+}
+
+}  // namespace moraine
