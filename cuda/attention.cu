@@ -71,7 +71,7 @@ void attend_stretch(const Queue& queue, const Batch& batch, Attention attention,
   const size_t queries = static_cast<size_t>(stretch.rows()) * heads;
 
   Scratch scratch = queue.scratch;
-  const size_t room = (std::max(scratch.left(), kPaddingBytes) - kPaddingBytes) / (queries * part_bytes(size));
+  const size_t room = scratch.left(kPaddingBytes) / (queries * part_bytes(size));
   const int blocks = (layout.latent() ? 1 : kBlocksPerMultiprocessor) * queue.multiprocessors;
   const int wanted = blocks / (runs * layout.kv_heads * stretch.count);
   const int useful = ceil_div(most_keys(attention, run, stretch), kLeastKeysInSplit);

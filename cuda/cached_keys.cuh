@@ -74,10 +74,4 @@ struct KeyCopy {
   }
 };
 
-// Waits for this thread's copies only.
-__device__ __forceinline__ void await_copies() {
-  __pipeline_commit();
-  __pipeline_wait_prior(0);
-}
-
 }  // namespace moraine::cuda

@@ -260,10 +260,10 @@ void run_pass(const Queue& queue, Rows out, Rows x, Routes routes, const ExpertT
 }  // namespace
 
 void run_experts_many(const Queue& queue, Rows out, Rows x, Routes routes, const ExpertTable& table) {
-  const size_t room = std::max(queue.scratch.left(), kFixedBytes) - kFixedBytes;
+  const size_t room = queue.scratch.left(kFixedBytes);
   const auto most = static_cast<int>(
       std::clamp<size_t>(room / token_bytes(table.width, table.hidden, routes.per_token), 1, kMostTokensInPass));
-  const int step = ceil_div(x.count, ceil_div(x.count, most));
+  const int step = even_part(x.count, most);
   for (int first = 0; first < x.count; first += step) {
     const int count = std::min(step, x.count - first);
     const int pair = first * routes.per_token;

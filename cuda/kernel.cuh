@@ -55,7 +55,7 @@ void launch(const Queue& queue, const Kernel& kernel, dim3 grid, int threads = K
 // The whole warps, up to `most` threads, that take `items` in the fewest rounds with the fewest lanes idle.
 inline int threads_for(int items, int most) {
   items = std::max(items, 1);
-  return round_up(ceil_div(items, ceil_div(items, most)), kWarp);
+  return round_up(even_part(items, most), kWarp);
 }
 
 __device__ __forceinline__ int thread_id() { return static_cast<int>(threadIdx.x); }

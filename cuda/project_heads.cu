@@ -158,9 +158,8 @@ void project_heads(const Queue& queue, Rows out, Rows x, const Matrix& weights, 
   } else {
     const size_t fixed = sizeof(float) * x.count + 3 * Scratch::kAlignment;
     const size_t head = sizeof(uint16_t) * weights.cols * (x.count + (weights.type == DType::kF16 ? 0 : all.products));
-    const auto most =
-        static_cast<int>(std::clamp<size_t>((std::max(queue.scratch.left(), fixed) - fixed) / head, 1, heads));
-    const int step = ceil_div(heads, ceil_div(heads, most));
+    const auto most = static_cast<int>(std::clamp<size_t>(queue.scratch.left(fixed) / head, 1, heads));
+    const int step = even_part(heads, most);
     for (; all.first_head < heads; all.first_head += step) {
       all.count = std::min(step, heads - all.first_head);
       multiply_in_halves(queue, all);

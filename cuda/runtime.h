@@ -25,7 +25,7 @@ class Scratch {
   Scratch() = default;
   Scratch(std::byte* memory, size_t bytes) : next_(memory), left_(bytes) {}
 
-  size_t left() const { return left_; }
+  size_t left(size_t reserved = 0) const { return left_ > reserved ? left_ - reserved : 0; }
 
   template <class T>
   T* take(size_t count) {

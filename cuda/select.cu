@@ -1,9 +1,8 @@
 // Keeps each row's best keys. Radix selection finds the lowest score that is kept, and a pass in the keys' order then
 // collects them, so nothing is sorted. A long row is first cut into parts, each of which a block reduces to its best.
-#include "cuda/select.h"
-
 #include "cuda/footprint.h"
 #include "cuda/ranks.cuh"
+#include "cuda/select.h"
 #include "cuda/stretches.h"
 
 namespace moraine::cuda {
@@ -194,13 +193,13 @@ void select_rows(const Queue& queue, SelectJob job, int first_row, int rows, int
 
 void select_keys(const Queue& queue, const Batch& batch, const Selection& selection, const KvRun& run, bool merge) {
   const SelectJob job{selection, run, batch.positions, batch.slots, {}};
-  const size_t room = std::max(queue.scratch.left(), kPaddingBytes) - kPaddingBytes;
+  const size_t room = queue.scratch.left(kPaddingBytes);
   for (const Stretch& stretch : stretches_of(batch)) {
     const int keys = std::clamp(selection.layout.keys_at(stretch.last_position), run.begin, run.end) - run.begin;
     const bool by_sequence = stretch.tokens > 1;
     const int length = by_sequence ? stretch.tokens : stretch.count;
     const auto most = static_cast<int>(std::clamp<size_t>(room / row_bytes(keys, selection.count), 1, length));
-    const int step = ceil_div(length, ceil_div(length, most));
+    const int step = even_part(length, most);
     for (int first = 0; first < stretch.rows(); first += length) {
       for (int done = 0; done < length; done += step) {
         select_rows(queue, job, stretch.first_row + first + done, std::min(step, length - done), keys, by_sequence,

@@ -37,10 +37,15 @@ struct Tile {
   }
 };
 
-// The whole block calls it.
-__device__ __forceinline__ void await_tiles() {
+// Waits for this thread's copies only.
+__device__ __forceinline__ void await_copies() {
   __pipeline_commit();
   __pipeline_wait_prior(0);
+}
+
+// The whole block calls it.
+__device__ __forceinline__ void await_tiles() {
+  await_copies();
   __syncthreads();
 }
 
