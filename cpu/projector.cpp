@@ -58,13 +58,21 @@ void Projector::run_block(Rows x, int first_token, std::span<const Projection> p
   const auto items_of = [rows](const Projection& projection) { return ceil_div(projection.weights.rows, rows); };
   int items = 0;
   for (const Projection& projection : projections) items += items_of(projection);
-  team_.run(items, [&](int item, int member) {
+  const auto locate = [&](int item) {
     size_t p = 0;
     while (item >= items_of(projections[p])) item -= items_of(projections[p++]);
-    const Product product{slice(projections[p].weights, item * rows, rows), addresses_[p].data(), x.count,
-                          tiles_.at(member), rows};
+    return std::pair(p, item * rows);
+  };
+  team_.deal(items, [&](int item, int member) {
+    const auto [p, first_row] = locate(item);
+    Product product{slice(projections[p].weights, first_row, rows), addresses_[p].data(), x.count, tiles_.at(member),
+                    rows};
+    if (item + 1 < items) {
+      const auto [next, next_row] = locate(item + 1);
+      product.next = slice(projections[next].weights, next_row, rows).data;
+    }
     kernels_.multiply(product);
-    deliver(projections[p], product, first_token, item * rows);
+    deliver(projections[p], product, first_token, first_row);
   });
 }
 

@@ -10,14 +10,13 @@
 #include <optional>
 #include <utility>
 
+#include "core/clock.h"
 #include "core/portable.h"
 #include "core/spin.h"
 #include "cpu/numa.h"
 
 namespace moraine::cpu {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // Longer than the gaps within and between steps, and too short to show in an idle server's load.
 constexpr auto kQuietSpell = std::chrono::milliseconds(20);
@@ -43,7 +42,7 @@ struct alignas(128) Queue {
   }
 };
 
-// The members whose ranges `member` takes, in turn: itself, its node, and then the rest. Each starts with another, so
+// The members whose items `member` takes, in turn: itself, its node, and then the rest. Each starts with another, so
 // that helpers do not crowd.
 std::vector<int> round_of(int member, int members, const Topology& topology) {
   std::vector<int> round;
@@ -65,7 +64,7 @@ struct Board {
     }
   }
 
-  Queue common;  // for all items but ranges of rows
+  Queue common;  // for items that are not dealt
   struct alignas(128) {
     std::atomic<int> count = 0;
   } finished;
@@ -73,7 +72,7 @@ struct Board {
   const Topology topology;
   std::vector<std::vector<int>> crews;   // by node
   std::vector<std::vector<int>> rounds;  // by member
-  std::vector<Queue> own;                // by member: ranges are dealt out, so that each reads on where it left off
+  std::vector<Queue> own;                // by member, so that each reads on where it left off
 
   std::vector<std::atomic<bool>> present;
   std::atomic<int> absent = 0;  // workers that have no task
@@ -139,7 +138,7 @@ const Topology& Team::topology() const { return state_->board->topology; }
 
 void Team::lead() const { bind_thread(topology().affinity(0)); }
 
-void Team::share(int items, const RowRanges* ranges, const void* body, void (*call)(const void*, int, int)) {
+void Team::share(const Job& job, const void* body, void (*call)(const void*, int, int)) {
   Board& board = *state_->board;
   for (int member = 1; member < size_ && board.absent.load(std::memory_order_relaxed) > 0; ++member) {
     if (board.present[member].exchange(true)) continue;
@@ -152,20 +151,22 @@ void Team::share(int items, const RowRanges* ranges, const void* body, void (*ca
     queue.call = call;
     queue.untaken.store(end - begin, std::memory_order_release);
   };
+  int dealt = 0;
+  const auto deal_to = [&](const std::vector<int>& crew, int count) {
+    const auto border = [&](size_t i) { return dealt + static_cast<int>(ceil_div(count * i, crew.size())); };
+    for (size_t i = 0; i < crew.size(); ++i) post(board.own[crew[i]], border(i), border(i + 1));
+    dealt += count;
+  };
   board.finished.count.store(0, std::memory_order_relaxed);
-  if (ranges == nullptr) {
-    post(board.common, 0, items);
+  if (!job.dealt) {
+    post(board.common, 0, job.items);
+  } else if (job.ranges == nullptr) {
+    deal_to(board.rounds[0], job.items);
   } else {
-    for (int node = 0, begin = 0; node < board.topology.nodes(); ++node) {
-      const std::vector<int>& crew = board.crews[node];
-      const int64_t count = ranges->size(node);
-      const auto border = [&](size_t i) { return begin + static_cast<int>(ceil_div<int64_t>(count * i, crew.size())); };
-      for (size_t i = 0; i < crew.size(); ++i) post(board.own[crew[i]], border(i), border(i + 1));
-      begin += static_cast<int>(count);
-    }
+    for (int node = 0; node < board.topology.nodes(); ++node) deal_to(board.crews[node], job.ranges->size(node));
   }
   board.take_items(0);
-  for (Spin spin; board.finished.count.load(std::memory_order_acquire) != items;) spin.pause();
+  for (Spin spin; board.finished.count.load(std::memory_order_acquire) != job.items;) spin.pause();
 }
 
 }  // namespace moraine::cpu

@@ -27,14 +27,21 @@ class Team {
   // Calls body(item, member) once for each item in [0, items), handed out in order. `body` must not throw.
   template <class Body>
   void run(int items, const Body& body) {
-    run(items, nullptr, body);
+    run({items, false, nullptr}, body);
+  }
+
+  // The same, but each member has consecutive items, so that it can read ahead. When they are done it helps with
+  // others.
+  template <class Body>
+  void deal(int items, const Body& body) {
+    run({items, true, nullptr}, body);
   }
 
   // Calls body(range, member) once for each range. Each member has consecutive ranges of its node's rows. When they are
   // done it helps with others, on its own node first.
   template <class Body>
   void run(const RowRanges& ranges, const Body& body) {
-    run(ranges.size(), &ranges, [&](int item, int member) { body(ranges[item], member); });
+    run({ranges.size(), true, &ranges}, [&](int item, int member) { body(ranges[item], member); });
   }
 
   // Calls body(row) for each of `rows` rows that take little time each.
@@ -48,17 +55,22 @@ class Team {
 
  private:
   struct State;
+  struct Job {
+    int items;
+    bool dealt;
+    const RowRanges* ranges;  // if given, each node's are dealt to its own members
+  };
 
   template <class Body>
-  void run(int items, const RowRanges* ranges, const Body& body) {
-    if (items == 1 || size_ == 1) {
-      for (int item = 0; item < items; ++item) body(item, 0);
-    } else if (items > 1) {
-      share(items, ranges, &body,
+  void run(const Job& job, const Body& body) {
+    if (job.items == 1 || size_ == 1) {
+      for (int item = 0; item < job.items; ++item) body(item, 0);
+    } else if (job.items > 1) {
+      share(job, &body,
             [](const void* erased, int item, int member) { (*static_cast<const Body*>(erased))(item, member); });
     }
   }
-  void share(int items, const RowRanges* ranges, const void* body, void (*call)(const void*, int, int));
+  void share(const Job& job, const void* body, void (*call)(const void*, int, int));
 
   int size_;
   std::unique_ptr<State> state_;

@@ -124,6 +124,8 @@ TEST(TeamOnNodesTest, JobsOfEveryKindDoEachItemOnce) {
     const auto count = static_cast<int>(visits.size());
     if (job % 3 == 0) {
       team.run(count, [&](int item, int) { ++visits[item]; });
+    } else if (job % 3 == 1) {
+      team.deal(count, [&](int item, int) { ++visits[item]; });
     } else {
       team.run(RowRanges(team.topology(), 1, 32 * count, 32), [&](RowRange range, int) { ++visits[range.first / 32]; });
     }

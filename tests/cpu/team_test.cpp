@@ -36,5 +36,18 @@ TEST(TeamTest, WorkersTakePart) {
   EXPECT_EQ(arrived, 3);
 }
 
+TEST(TeamTest, DealtItemsAreConsecutive) {
+  Team team(3);
+  std::atomic<int> arrived = 0;
+  std::vector<std::vector<int>> taken(3);
+  // The members keep in step, so that none runs out and helps another.
+  team.deal(6, [&](int item, int member) {
+    taken[member].push_back(item);
+    ++arrived;
+    while (arrived < 3 * std::ssize(taken[member])) std::this_thread::yield();
+  });
+  EXPECT_EQ(taken, (std::vector<std::vector<int>>{{0, 1}, {2, 3}, {4, 5}}));
+}
+
 }  // namespace
 }  // namespace moraine::cpu
