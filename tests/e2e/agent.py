@@ -2,6 +2,9 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Literal
+
+import pydantic
 
 from harness import Server
 from scripted import SCRIPTS, Scripted
@@ -31,6 +34,15 @@ AGENT_TEMPLATE = """\
 {% if add_generation_prompt %}<|im_start|>assistant
 {% if enable_thinking is false %}<think></think>{% endif %}
 {% endif %}"""
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Rome"]
+    days: Literal[1, 2]
+
+
+def said(*pairs):
+    return [{"role": role, "content": text} for role, text in pairs]
 
 
 def call(name, **arguments):

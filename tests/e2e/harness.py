@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import socket
 import subprocess
@@ -11,11 +12,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import openai
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = ROOT / "tests" / "fixtures" / "models"
-SHARED = ROOT.parent / "shared"  # third-party test data, which may be absent
+# Third-party test data, which may be absent.
+SHARED = Path(os.environ.get("MORAINE_SHARED", ROOT.parent / "shared"))
 TIMEOUT = 120  # seconds; only a hang reaches it
 DEVICES = {"cpu": "none", "emulated": '["emulated"]', "cuda": "[0]"}
 
@@ -72,6 +75,9 @@ class Client:
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
+
+    def openai_client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)

@@ -1,14 +1,12 @@
 """`moraine kv replay`: the paging policy on recorded requests."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from harness import SHARED
 
-TRACES = Path(os.environ.get("MORAINE_SHARED", ROOT.parent / "shared")) / "traces"
+TRACES = SHARED / "traces"
 MI = 1 << 20
 
 

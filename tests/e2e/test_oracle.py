@@ -1,16 +1,14 @@
 """Every oracle model gives transformers' log-probabilities, wherever its experts and its KV are placed."""
 
 import json
-import os
-from pathlib import Path
 
 import gguf
 import pytest
 
-from harness import DEVICES, MODELS, ROOT, TIMEOUT, require_device
+from harness import DEVICES, MODELS, SHARED, TIMEOUT, require_device
 from oracle.check import SUFFIX, measure
 
-EXTERNAL = Path(os.environ.get("MORAINE_SHARED", ROOT.parent / "shared"), "oracle", "models")
+EXTERNAL = SHARED / "oracle" / "models"
 FIXTURES = [
     pytest.param(path, id=path.name.removesuffix(SUFFIX)) for path in sorted(MODELS.glob(f"*{SUFFIX}"))
 ]

@@ -5,7 +5,6 @@ import re
 import subprocess
 
 import gguf
-import openai
 import pytest
 
 from harness import TIMEOUT
@@ -109,7 +108,7 @@ def test_answers_as_transformers_does(serve, model, reference, tokenizer, device
     emulated = ['--set=gpu.devices=["emulated"]', "--set=gpu.memory=1GiB", "--set=experts.vram=128MiB"]
     server = serve(model, "--set=model.context=1024", *(emulated if device == "emulated" else []))
     assert server.get("/status").json()["device"] == device
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    client = server.openai_client()
     greedy = {"model": NAME, "temperature": 0, "max_tokens": MAX_TOKENS}
 
     for question, keyword in QUESTIONS.items():

@@ -1,24 +1,18 @@
 """Tools, reasoning and structured output on OpenAI's chat route, through the official client."""
 
 import json
-from typing import Literal
 
 import openai
 import pydantic
 import pytest
 
-from agent import EDIT, HI, LONG_TEXT, OSLO, PLAN, ROME, WEATHER, as_functions
+from agent import EDIT, HI, LONG_TEXT, OSLO, PLAN, ROME, WEATHER, Place, as_functions
 from harness import MODELS
 from scripted import HELLO
 
 TOOLS = as_functions(WEATHER, EDIT)
 # Where its script is ruled out, the model may wander into one that reasons without end.
 NO_THINKING = {"reasoning_effort": "none"}
-
-
-class Place(pydantic.BaseModel):
-    city: Literal["Oslo", "Rome"]
-    days: Literal[1, 2]
 
 
 class Trip(pydantic.BaseModel):
@@ -28,7 +22,7 @@ class Trip(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def completions(agent):
-    return openai.OpenAI(base_url=f"{agent.server.url}/v1", api_key="unused", max_retries=0).chat.completions
+    return agent.server.openai_client().chat.completions
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +157,7 @@ def test_each_choice_is_held_to_a_schema_with_references(completions):
 def test_a_model_with_random_weights_is_held_to_a_schema(serve):
     """Its template knows no reasoning, so it may not escape into any."""
     server = serve(MODELS / "mixtral.gguf")
-    completions = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0).chat.completions
+    completions = server.openai_client().chat.completions
     reply = completions.parse(model="any", messages=HI, response_format=Trip, n=32, seed=1, temperature=9)
     assert {choice.message.parsed.start.city for choice in reply.choices} == {"Oslo", "Rome"}
 

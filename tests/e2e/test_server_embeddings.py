@@ -24,7 +24,7 @@ def server(serve_for_module):
 
 @pytest.fixture(scope="module")
 def embed(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    client = server.openai_client()
 
     def embed(input, **fields):
         reply = client.embeddings.create(model="any", input=input, **fields)

@@ -18,14 +18,11 @@ from agent import (
     as_functions,
     error_message,
     request_body,
+    said,
 )
 from scripted import HELLO
 
 every_protocol = pytest.mark.parametrize("protocol", PATHS)
-
-
-def said(*pairs):
-    return [{"role": role, "content": text} for role, text in pairs]
 
 
 @pytest.fixture(scope="module")

@@ -6,30 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from agent import HI
 from harness import MODELS
 from scripted import END_OF_TEXT, HELLO
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-HI = [{"role": "user", "content": "Hi"}]
 RAW_HI = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-
-
-def connect(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
 @pytest.fixture(scope="module")
 def client(serve_for_module, scripted):
-    return connect(serve_for_module(scripted.path, "--set", "model.context=256"))
+    return serve_for_module(scripted.path, "--set", "model.context=256").openai_client()
 
 
 @pytest.fixture(scope="module", params=["none", "emulated"])
 def random_client(request, serve_for_module):
     """A model with random weights, whose replies depend on every token of the prompt."""
     settings = ["--set", f"gpu.devices={request.param}", "--set", "server.parallel=4"]
-    return connect(serve_for_module(MODELS / "mixtral.gguf", *settings))
+    return serve_for_module(MODELS / "mixtral.gguf", *settings).openai_client()
 
 
 def chat(client, messages=HI, **fields):

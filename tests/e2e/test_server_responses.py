@@ -1,14 +1,13 @@
 """OpenAI's Responses route, through the official client and as Codex uses it."""
 
 import json
-from typing import Literal
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from agent import HI, OSLO, PATCH, PLAN, ROME, WEATHER, as_functions, stream_events
+from agent import HI, OSLO, PATCH, PLAN, ROME, WEATHER, Place, as_functions, stream_events
 from scripted import HELLO
 
 TOOLS = [{"type": "function", "strict": False, **WEATHER}]
@@ -20,14 +19,9 @@ PATCH_TOOL = {
 }
 
 
-class Place(pydantic.BaseModel):
-    city: Literal["Oslo", "Rome"]
-    days: Literal[1, 2]
-
-
 @pytest.fixture(scope="module")
 def responses(agent):
-    return openai.OpenAI(base_url=f"{agent.server.url}/v1", api_key="unused", max_retries=0).responses
+    return agent.server.openai_client().responses
 
 
 @pytest.fixture(scope="module")

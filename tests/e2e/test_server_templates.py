@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from agent import HI, OSLO, PATHS, PLAN, WEATHER, Agent, Answer, as_functions
+from agent import HI, OSLO, PATHS, PLAN, WEATHER, Agent, Answer, as_functions, said
 from harness import SHARED
 from scripted import TEMPLATE, Scripted
 
@@ -86,10 +86,6 @@ def published(request, serve_for_module, polyglot):
     return request.param, Agent(
         serve_for_module(polyglot.path, f"--set=model.chat_template={path}"), polyglot
     )
-
-
-def said(*pairs):
-    return [{"role": role, "content": text} for role, text in pairs]
 
 
 def test_a_tool_round_trip(published):

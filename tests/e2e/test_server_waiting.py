@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 
 import anthropic
 import ollama
-import openai
 import pytest
 
 from agent import HI, PATHS, Answer, error_message, read_answer, request_body, stream_events
@@ -75,9 +74,8 @@ def test_heartbeats_have_the_protocols_form(server, protocol):
 
 def test_the_official_clients_read_past_heartbeats(server):
     """Each stream is entered while it is queued, and read after a later one has had its heartbeats."""
-    keys = {"api_key": "unused", "max_retries": 0}
-    client = openai.OpenAI(base_url=f"{server.url}/v1", **keys)
-    messages = anthropic.Anthropic(base_url=server.url, **keys).messages
+    client = server.openai_client()
+    messages = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0).messages
     with ExitStack() as streams:
         with occupied(server):
             chat = streams.enter_context(client.chat.completions.stream(model="any", messages=HI))
