@@ -1,43 +1,72 @@
 #!/usr/bin/env python3
 """Compare decode on the CPU with peers' `llama-bench`, one storage type at a time.
 
-Every matrix of the model, a shortened Qwen3-30B-A3B with random weights, has that type. The programs
-take turns, and each round's ratio is to the fastest peer in that round.
+Every matrix of the model, a shortened Qwen3-30B-A3B with random weights, has that type. A shared
+machine's bandwidth drifts within seconds, so all programs are loaded first and then take turns of a tenth
+of a second, the others being stopped. A speed is the tokens over the time that the program was given, and
+each round's ratio is to the fastest peer in that round.
 """
 
 import argparse
-import json
+import os
+import select
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 SYNTH_MODEL = Path(__file__).resolve().parents[1] / "tools" / "synth_model.py"
+TURN_SECONDS = 0.1
 
 
-def output(*words: object) -> str:
-    result = subprocess.run(list(map(str, words)), capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(f"{words[0]} ended with {result.returncode}:\n{result.stderr[-2000:]}")
-    return result.stdout
+class Contender:
+    """A benchmark that prints `ready` just before its timed part, and `done` just after."""
+
+    def __init__(self, stack: ExitStack, words: Sequence[object], ready: str, done: str) -> None:
+        self.name, self.done, self.printed, self.seconds = words[0], done.encode(), b"", 0.0
+        self.process = stack.enter_context(
+            subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        )
+        stack.callback(self.process.kill)
+        while ready.encode() not in self.printed:
+            self.listen(None)
+        self.process.send_signal(signal.SIGSTOP)
+
+    def listen(self, seconds: float | None) -> None:
+        assert self.process.stdout
+        for pipe in select.select([self.process.stdout], [], [], seconds)[0]:
+            if not (text := os.read(pipe.fileno(), 1 << 16)):
+                last = self.printed[-2000:].decode(errors="replace")
+                sys.exit(f"{self.name} ended early, with status {self.process.wait()}:\n{last}")
+            self.printed += text
+
+    def take_turn(self) -> None:
+        start = time.monotonic()
+        self.process.send_signal(signal.SIGCONT)
+        self.listen(TURN_SECONDS)
+        self.process.send_signal(signal.SIGSTOP)
+        self.seconds += time.monotonic() - start
 
 
-def our_speed(args: argparse.Namespace, model: Path) -> float:
-    work = ("--prompt", 0, "--generate", args.tokens, "--repeat", args.repeat)
+def race(args: argparse.Namespace, model: Path) -> list[float]:
+    """Our speed, and then each peer's."""
     keys = ("gpu.devices=none", f"cpu.threads={args.threads}", f"model.context={args.tokens + 256}")
-    settings = (f"--set={key}" for key in keys)
-    return json.loads(output(args.program, "bench", model, *work, *settings, "--json"))["decode_tps"]
-
-
-def peer_speed(args: argparse.Namespace, model: Path, peer: str) -> float:
-    work = ("-p", 0, "-n", args.tokens, "-r", args.repeat, "-t", args.threads)
-    report = output(*shlex.split(peer), "-m", model, *work, "-o", "json")
-    result: Any = json.JSONDecoder().raw_decode(report, report.index("{"))[0]
-    return statistics.median(result["samples_ts"])
+    ours = ("--prompt", 0, "--generate", args.tokens, "--repeat", args.repeat, *(f"--set={k}" for k in keys))
+    theirs = ("-m", model, "-p", 0, "-n", f"1,{args.tokens}", "-r", args.repeat, "-t", args.threads)
+    entries = [([args.program, "bench", model, *ours, "--json"], "measuring decode", "decode_tps")]
+    entries += [([*shlex.split(peer), *theirs], "tg1 ", f"tg{args.tokens} ") for peer in args.peers]
+    with ExitStack() as stack:
+        field = [Contender(stack, *entry) for entry in entries]
+        while running := [each for each in field if each.done not in each.printed]:
+            for each in running:
+                each.take_turn()
+    return [args.tokens * args.repeat / each.seconds for each in field]
 
 
 def spread(values: Sequence[float], digits: int) -> str:
@@ -46,17 +75,16 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 
 def compare(args: argparse.Namespace, kind: str) -> str:
-    ours: list[float] = []
-    theirs: list[list[float]] = []  # by round, then by peer
+    rounds = []
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         model = Path(scratch, "model.gguf")
-        output(sys.executable, SYNTH_MODEL, "qwen3-30b-a3b", model, "--layers", args.layers, "--mix", kind)
+        shape = ("qwen3-30b-a3b", model, "--layers", str(args.layers), "--mix", kind)
+        subprocess.run([sys.executable, SYNTH_MODEL, *shape], check=True, stdout=sys.stderr)
         for _ in range(args.rounds):
-            ours.append(our_speed(args, model))
-            theirs.append([peer_speed(args, model, peer) for peer in args.peers])
-            print(f"{kind}: {ours[-1]:.1f} against {theirs[-1]}", file=sys.stderr)
-    ratios = [speed / max(others) for speed, others in zip(ours, theirs, strict=True)]
-    speeds = (spread(each, 1) for each in (ours, *zip(*theirs, strict=True)))
+            rounds.append(race(args, model))
+            print(kind, *(f"{speed:.1f}" for speed in rounds[-1]), file=sys.stderr)
+    ratios = [ours / max(theirs) for ours, *theirs in rounds]
+    speeds = (spread(each, 1) for each in zip(*rounds, strict=True))
     return f"| {kind.upper()} | {' | '.join(speeds)} | {spread(ratios, 2)} |"
 
 
@@ -68,10 +96,12 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", default=["q2_k", "iq2_xxs", "iq4_xs", "mxfp4"])
     parser.add_argument("--folder", type=Path, help="for the model, which takes up to 0.4 GB a layer")
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=24)
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--repeat", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.tokens < 2:
+        parser.error("--tokens must be 2 or more")
     columns = ["Tokens a second", "Moraine", *args.peers, "Ratio to the fastest"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for kind in args.types:
