@@ -5,13 +5,13 @@
 // What must hold before the AMX kernels are offered.
 namespace moraine::cpu {
 
-// Whether the processor has tiles and their int8 products.
+// Whether the processor has tiles and their bf16 products.
 bool has_amx();
 
 // Asks Linux to let every thread of the process use tiles. Without that, the first use is an illegal instruction.
 bool request_amx();
 
-// Whether two tables agree, up to float rounding, on small products with and without offsets.
+// Whether two tables agree, up to float rounding, on small products whose values int8 and bf16 both hold.
 bool multiply_alike(const Kernels& a, const Kernels& b);
 
 }  // namespace moraine::cpu

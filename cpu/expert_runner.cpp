@@ -46,14 +46,14 @@ void ExpertRunner::run(Rows out, Rows x, Routes routes, const ExpertTable& table
   const auto groups = static_cast<int>(groups_.size());
 
   const int hidden_rows =
-      rows_per_item(int64_t{groups} * table.hidden, groups_[0].gate.row_bytes(), tokens, team_.size());
+      rows_per_item(kernels_, int64_t{groups} * table.hidden, groups_[0].gate.row_bytes(), tokens, team_.size());
   team_.run(RowRanges(team_.topology(), groups, table.hidden, hidden_rows), [&](const RowRange& range, int member) {
     activate(range, member, table.activation);
     if (member == 0 && progress) progress();
   });
 
   // A cache line of output is the finest share; panels, which serve several tokens, need more rows.
-  const int out_rows = rows_per_item(table.width, groups_[0].down.row_bytes(), tokens, team_.size(),
+  const int out_rows = rows_per_item(kernels_, table.width, groups_[0].down.row_bytes(), tokens, team_.size(),
                                      tokens == 1 ? 16 : Product::kRowMultiple);
   team_.run(RowRanges(team_.topology(), 1, table.width, out_rows), [&](const RowRange& range, int member) {
     add_outputs(out, range, member);
@@ -72,17 +72,18 @@ void ExpertRunner::group_uses(int tokens, Routes routes, const ExpertTable& tabl
   next_use_.assign(table.count, 0);
   for_each_route([&](int, int expert) { ++next_use_[expert]; });
   groups_.clear();
+  const int most = tokens_per_product(kernels_);
   int total = 0;
   for (int expert = 0; expert < table.count; ++expert) {
     const ExpertAddress& at = table.addresses[expert];
     const int count = std::exchange(next_use_[expert], total);
-    for (int done = 0; done < count; done += Tiles::kMaxTokens) {
+    for (int done = 0; done < count; done += most) {
       groups_.push_back({{untagged(at.gate), table.gate_type, table.hidden, table.width},
                          {untagged(at.up), table.up_type, table.hidden, table.width},
                          {untagged(at.down), table.down_type, table.width, table.hidden},
                          table.biases_of(expert),
                          total + done,
-                         std::min(Tiles::kMaxTokens, count - done)});
+                         std::min(most, count - done)});
     }
     total += count;
   }

@@ -20,7 +20,7 @@ void HeadProjector::run(Rows out, Rows x, const Matrix& weights, int heads) {
   const int outputs = out.width / heads;
   const int head_rows = weights.rows / heads;
   const int blocks = ceil_div(x.count, kTokens);
-  const int rows = rows_per_item(int64_t{weights.rows} * blocks, weights.row_bytes(), kTokens, team_.size());
+  const int rows = rows_per_item(kernels_, int64_t{weights.rows} * blocks, weights.row_bytes(), kTokens, team_.size());
   const int ranges = ceil_div(head_rows, rows);
   team_.run(heads * ranges * blocks, [&](int item, int member) {
     const int head = item / blocks / ranges;

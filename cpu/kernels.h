@@ -24,6 +24,8 @@ struct alignas(64) OperandSpan {
 
 // After the last of those there is this much room for each, where a format's mat-vec keeps them in an order of its own.
 constexpr size_t kArrangedSpanBytes = 384;
+// And after that, for kernels with tiles, the values once more as bf16.
+constexpr size_t kRoundedSpanBytes = OperandSpan::kValues * sizeof(uint16_t);
 
 // out[t * stride + r] = weights row r . operands[t]
 struct Product {
@@ -70,6 +72,9 @@ struct DeltaStep {
   float strength = 0;
 };
 
+// Tiles take as long for one token as for 32, and draw level with VNNI at about ten.
+constexpr int kTokensForTiles = 12;
+
 // The single-threaded inner loops for one instruction set.
 struct Kernels {
   std::string_view isa;
@@ -84,6 +89,9 @@ struct Kernels {
   void (*delta_step)(const DeltaStep& step);
   // Reads every cache line, as fast as it can, and returns the sum of each one's first word.
   uint32_t (*stream)(const std::byte* memory, size_t bytes);
+  // Whether quantised weights times kTokensForTiles or more go to AMX. Both sides are then rounded to bf16, in place of
+  // the activations to int8.
+  bool has_tiles = false;
 };
 
 // Those that this processor can run, slowest first.

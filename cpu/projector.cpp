@@ -34,8 +34,9 @@ Projector::Projector(Team& team, const Kernels& kernels, const OpLimits& limits)
 }
 
 void Projector::run(Rows x, std::span<const Projection> projections) {
-  for (int first = 0; first < x.count; first += Tiles::kMaxTokens) {
-    run_block({x.row(first), std::min(Tiles::kMaxTokens, x.count - first), x.width}, first, projections);
+  const int most = tokens_per_product(kernels_);
+  for (int first = 0; first < x.count; first += most) {
+    run_block({x.row(first), std::min(most, x.count - first), x.width}, first, projections);
   }
 }
 
@@ -54,7 +55,7 @@ void Projector::run_block(Rows x, int first_token, std::span<const Projection> p
     for (int which = 0; which < types; ++which) operands_[which].fill(token, x.row(token));
   });
 
-  const int rows = rows_per_item(total_rows, projections[0].weights.row_bytes(), x.count, team_.size());
+  const int rows = rows_per_item(kernels_, total_rows, projections[0].weights.row_bytes(), x.count, team_.size());
   const auto items_of = [rows](const Projection& projection) { return ceil_div(projection.weights.rows, rows); };
   int items = 0;
   for (const Projection& projection : projections) items += items_of(projection);

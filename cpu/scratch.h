@@ -11,7 +11,7 @@ namespace moraine::cpu {
 // Room for `count` operands of up to `max_cols` values, for any type.
 class Operands {
  public:
-  static size_t bytes(int count, int max_cols) { return count * (float_bytes(max_cols) + kSkew); }
+  static size_t bytes(int count, int max_cols) { return count * stride(max_cols, kTileSpanBytes); }
 
   Operands(const Kernels& kernels, int count, int max_cols)
       : kernels_(kernels), memory_(allocate_pages(bytes(count, max_cols))) {}
@@ -20,10 +20,8 @@ class Operands {
   void shape(DType type, int cols) {
     type_ = type;
     cols_ = cols;
-    const bool spans = kernels_.quantises && info(type).block_weights > 1;
-    constexpr size_t kSpanBytes = sizeof(OperandSpan) + kArrangedSpanBytes;
-    static_assert(kSpanBytes <= OperandSpan::kValues * sizeof(float));
-    stride_ = (spans ? ceil_div(cols, OperandSpan::kValues) * kSpanBytes : float_bytes(cols)) + kSkew;
+    const bool spans = kernels_.quantises && is_quantised(type);
+    stride_ = stride(cols, !spans ? kFloatSpanBytes : kernels_.has_tiles ? kTileSpanBytes : kSpanBytes);
   }
 
   DType type() const { return type_; }
@@ -36,7 +34,14 @@ class Operands {
 
  private:
   static constexpr size_t kSkew = 64;  // Keeps consecutive operands out of each other's cache sets.
-  static size_t float_bytes(int cols) { return round_up(cols, OperandSpan::kValues) * sizeof(float); }
+  static constexpr size_t kFloatSpanBytes = OperandSpan::kValues * sizeof(float);
+  static constexpr size_t kSpanBytes = sizeof(OperandSpan) + kArrangedSpanBytes;
+  static constexpr size_t kTileSpanBytes = kSpanBytes + kRoundedSpanBytes;
+  static_assert(kFloatSpanBytes <= kTileSpanBytes);
+
+  static size_t stride(int cols, size_t span_bytes) {
+    return ceil_div(cols, OperandSpan::kValues) * span_bytes + kSkew;
+  }
 
   const Kernels& kernels_;
   Buffer memory_;
@@ -61,12 +66,19 @@ class Tiles {
   Buffer memory_;
 };
 
+// The most tokens to give one product. AMX transposes them for each, so there fewer leave room for more rows.
+inline int tokens_per_product(const Kernels& kernels) { return kernels.has_tiles ? 128 : Tiles::kMaxTokens; }
+
 // How many of `total_rows` rows one item of a job multiplies by `tokens` tokens: a multiple of `multiple`, few enough
 // that each member gets about eight items and the last ends soon after the others, and no more than a tile holds.
-inline int rows_per_item(int64_t total_rows, size_t row_bytes, int tokens, int members,
+inline int rows_per_item(const Kernels& kernels, int64_t total_rows, size_t row_bytes, int tokens, int members,
                          int multiple = Product::kRowMultiple) {
   constexpr size_t kLargestItem = size_t{512} << 10;
-  const int64_t rows = std::min<int64_t>(total_rows / (8 * members), kLargestItem / row_bytes);
+  int64_t rows = std::min<int64_t>(total_rows / (8 * members), kLargestItem / row_bytes);
+  if (kernels.has_tiles && tokens >= kTokensForTiles) {
+    // Transposing takes as long as multiplying about 20 rows, which is worth coarser items.
+    rows = std::max(rows, std::min<int64_t>(total_rows / (2 * members), 128));
+  }
   const int fitting = Tiles::kFloats / tokens / Product::kRowMultiple * Product::kRowMultiple;
   return std::clamp(static_cast<int>(rows) / multiple * multiple, multiple, fitting);
 }

@@ -33,15 +33,21 @@ template <int kTile>
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(rows), "r"(stride), "n"(kTile) : "memory");
 }
 
+// The same for rows that will not be wanted again soon, which then push less out of the L1 cache.
+template <int kTile>
+[[gnu::always_inline]] inline void stream(const void* rows, size_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(rows), "r"(stride), "n"(kTile) : "memory");
+}
+
 template <int kTile>
 [[gnu::always_inline]] inline void store(void* rows, size_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(rows), "r"(stride), "n"(kTile) : "memory");
 }
 
-// sums[m][n] += signed[m][4 k + i] * unsigned[k][4 n + i], over every k and i < 4.
-template <int kSums, int kSigned, int kUnsigned>
+// sums[m][n] += left[m][2 k + i] * right[k][2 n + i], over every k and i < 2. Sums are floats, and the rest bf16.
+template <int kSums, int kLeft, int kRight>
 [[gnu::always_inline]] inline void dot() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kSums), "n"(kSigned), "n"(kUnsigned));
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kSums), "n"(kLeft), "n"(kRight));
 }
 
 }  // namespace moraine::cpu::amx

@@ -80,8 +80,12 @@ struct Decoder<quant::IQ4_NL> {
 
   MORAINE_INLINE Factors factors() const { return leading_halves<18>(span); }
   template <int kVector, auto kOrder = in_order>
+  MORAINE_INLINE Words choices() const {
+    return read_field<last_nibbles<18>, kVector, kOrder>(span);
+  }
+  template <int kVector, auto kOrder = in_order>
   MORAINE_INLINE Words codes() const {
-    return look_up_iq4(read_field<last_nibbles<18>, kVector, kOrder>(span));
+    return look_up_iq4(choices<kVector, kOrder>());
   }
 };
 
@@ -95,8 +99,12 @@ struct Decoder<quant::IQ4_XS> {
     return {{splat_half(span) * to_floats8((eight_fields<4>(read<uint32_t>(span + 4)) | pairs) - 32)}};
   }
   template <int kVector, auto kOrder = in_order>
+  MORAINE_INLINE Words choices() const {
+    return read_field<nibbles, kVector, kOrder>(span);
+  }
+  template <int kVector, auto kOrder = in_order>
   MORAINE_INLINE Words codes() const {
-    return look_up_iq4(read_field<nibbles, kVector, kOrder>(span));
+    return look_up_iq4(choices<kVector, kOrder>());
   }
 };
 
@@ -109,8 +117,12 @@ struct Decoder<quant::MXFP4> {
     return {{Floats8(Words8(_mm256_subs_epu8(__m256i(openings<17>(span) & 0xff), _mm256_set1_epi32(1))) << 23)}};
   }
   template <int kVector, auto kOrder = in_order>
+  MORAINE_INLINE Words choices() const {
+    return read_field<last_nibbles<17>, kVector, kOrder>(span);
+  }
+  template <int kVector, auto kOrder = in_order>
   MORAINE_INLINE Words codes() const {
-    return look_up(quant::MXFP4::kLevels, read_field<last_nibbles<17>, kVector, kOrder>(span));
+    return look_up(quant::MXFP4::kLevels, choices<kVector, kOrder>());
   }
 };
 

@@ -8,7 +8,8 @@ namespace moraine::cpu::MORAINE_ISA {
 
 // A format's one vector decoder, made from the address of a span. factors() is the span's Factors, and codes<v>() is
 // weights [4 kLanes v, 4 kLanes (v + 1)), a byte each, as in quant::Group. A format that stores signs apart has
-// magnitudes<v>() instead, none above its kZero, and the address of its 256 `signs`.
+// magnitudes<v>() instead, none above its kZero, and the address of its 256 `signs`. One of uneven levels also has
+// choices<v>(): the bytes whose low nibbles pick from them.
 template <class Format>
 struct Decoder;
 
@@ -19,6 +20,16 @@ constexpr bool kHasSigns = requires(Decoder<Format> decoder) { decoder.signs; };
 template <int kVector, class Format>
 MORAINE_INLINE Words with_signs(const Decoder<Format>& decoder, Words bytes) {
   return negate_bytes<kVector>(bytes, static_cast<const std::byte*>(decoder.signs));
+}
+
+// A vector of codes, whether or not the format stores signs apart.
+template <int kVector, class Format>
+MORAINE_INLINE Words unsigned_codes(const Decoder<Format>& decoder) {
+  if constexpr (kHasSigns<Format>) {
+    return Words(Bytes(with_signs<kVector>(decoder, decoder.template magnitudes<kVector>())) + Format::kZero);
+  } else {
+    return decoder.template codes<kVector>();
+  }
 }
 
 // Where some bits of a group of 16 weights are: in 16 bytes at `offset` from the span's start, `shift` places above

@@ -11,10 +11,12 @@
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>
+#include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/packs.h>
 #include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sub.h>
 #define MORAINE_512(name) simde_mm512_##name
@@ -113,6 +115,9 @@ MORAINE_INLINE Floats8 fold(Floats v) {
          __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
 }
 
+// a * b + c with one rounding, which the operators give only where the optimiser fuses them.
+MORAINE_INLINE Floats fused(Floats a, Floats b, Floats c) { return MORAINE_512(fmadd_ps)(a, b, c); }
+
 MORAINE_INLINE Words in_each_quad(__m128i bits) { return Words(MORAINE_512(broadcast_i32x4)(bits)); }
 
 // The even quads of the two vectors at `at`, or the odd ones.
@@ -154,6 +159,11 @@ MORAINE_INLINE Ints add_short_products(Words a, Words b, Ints start) {
 MORAINE_INLINE Shorts pick_shorts(const uint16_t* table, Shorts indices) {
   return Shorts(
       MORAINE_512(permutex2var_epi16)(read<Register512>(table), Register512(indices), read<Register512>(table + 32)));
+}
+
+// The same for 32.
+MORAINE_INLINE Words pick_shorts(Words table, Words indices) {
+  return Words(MORAINE_512(permutexvar_epi16)(Register512(indices), Register512(table)));
 }
 
 // Negates each byte of a span's vector number kVector whose bit is set among the 256 at `signs`.

@@ -7,14 +7,6 @@
 // comes last, and no value leaves its quad: the operand is put in the order in which the sums end up.
 namespace moraine::cpu::MORAINE_ISA {
 
-// The vector whose lane i is kOfLane(i).
-template <auto kOfLane>
-MORAINE_INLINE Words constant() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
-    return Words{kOfLane(kLane)...};
-  }(std::make_integer_sequence<int, kLanes>{});
-}
-
 constexpr uint32_t kNoByte = 0x80;  // the index for which a pick gives zero
 constexpr uint32_t lane_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) { return a | b << 8 | c << 16 | d << 24; }
 

@@ -1,7 +1,6 @@
 // Block formats times many tokens, by way of panels. The inner loop knows only their layout, and never sums across
 // lanes.
 
-#include "cpu/simd/amx_panels.h"
 #include "cpu/simd/entry.h"
 #include "cpu/simd/panel.h"
 #include "cpu/simd/prefetch.h"
@@ -115,7 +114,7 @@ MORAINE_INLINE const LayoutKernels& kernels_for(const BlockFormat& format) {
 
 }  // namespace
 
-void multiply_panels(const Product& product, bool with_amx) {
+void multiply_panels(const Product& product) {
   const Matrix& weights = product.weights;
   const BlockFormat& format = block_format(weights.type);
   const LayoutKernels& kernels = kernels_for(format);
@@ -123,11 +122,8 @@ void multiply_panels(const Product& product, bool with_amx) {
   const size_t row_bytes = static_cast<size_t>(runs) * format.span_bytes / OperandSpan::kRuns;
   const size_t panel_bytes = kPanelRows * row_bytes;
   const Spans spans(weights, row_bytes, format.span_bytes);
-  const int amx_tokens = with_amx && kLanes == 16 ? amx_share(format, product.tokens) : 0;
-  const int tiles = ceil_div(product.tokens - amx_tokens, kTileTokens);
-  const int steps = runs * (tiles + kVectors * ceil_div(amx_tokens, kAmxTokens));
-  const int lines = ceil_div(static_cast<int>(panel_bytes / kCacheLine) + 1, steps);
-  if (amx_tokens > 0) amx::configure(kAmxConfig);
+  const int tiles = ceil_div(product.tokens, kTileTokens);
+  const int lines = ceil_div(static_cast<int>(panel_bytes / kCacheLine) + 1, runs * tiles);
   PanelSpan panel[kPanelSpans];
   for (int row = 0; row < weights.rows; row += kPanelRows) {
     const std::byte* rows[kPanelRows];
@@ -137,16 +133,8 @@ void multiply_panels(const Product& product, bool with_amx) {
     for (; pass.first_span * OperandSpan::kRuns < runs; pass.first_span += kPanelSpans) {
       pass.runs = smaller(kPanelSpans * OperandSpan::kRuns, runs - pass.first_span * OperandSpan::kRuns);
       fill_panel(format, spans, rows, pass.first_span, ceil_div(pass.runs, OperandSpan::kRuns), panel);
-#ifdef MORAINE_512
-      for (int token = 0; token < amx_tokens; token += kAmxTokens) {
-        (kernels.has_offset ? multiply_amx<true> : multiply_amx<false>)(pass, product.operands + token,
-                                                                        smaller(kAmxTokens, amx_tokens - token),
-                                                                        product.out + token * product.stride + row,
-                                                                        product.stride);
-      }
-#endif
       // Tiles are of nearly equal size, since a small one cannot hide the latency of its sums.
-      for (int tile = 0, token = amx_tokens; tile < tiles; ++tile) {
+      for (int tile = 0, token = 0; tile < tiles; ++tile) {
         const int count = ceil_div(product.tokens - token, tiles - tile);
         kernels.tiles[count - 1](pass, product.operands + token, product.out + token * product.stride + row,
                                  product.stride);
@@ -154,8 +142,6 @@ void multiply_panels(const Product& product, bool with_amx) {
       }
     }
   }
-  // Live tiles add 8 KiB to each context switch, and keep an idle core out of its deepest sleep.
-  if (amx_tokens > 0) amx::release();
 }
 
 }  // namespace moraine::cpu::MORAINE_ISA

@@ -9,12 +9,18 @@ namespace {
 // Unpacking a panel costs about as much as multiplying by two tokens directly.
 constexpr int kTokensForPanels = 3;
 
-template <bool kWithAmx>
 void multiply(const Product& product) {
-  if (info(product.weights.type).block_weights == 1) return multiply_floats(product);
-  if (product.tokens >= kTokensForPanels) return multiply_panels(product, kWithAmx);
+  if (!is_quantised(product.weights.type)) return multiply_floats(product);
+  if (product.tokens >= kTokensForPanels) return multiply_panels(product);
   for (int token = 0; token < product.tokens; ++token) multiply_one(product, token);
 }
+
+#ifdef MORAINE_512
+void multiply_with_amx(const Product& product) {
+  if (is_quantised(product.weights.type) && product.tokens >= kTokensForTiles) return multiply_tiles(product);
+  multiply(product);
+}
+#endif
 
 void activate(float* gate, const float* up, int count, Activation activation) {
   const Floats limit = splat(activation.limit);
@@ -75,9 +81,10 @@ uint32_t stream(const std::byte* memory, size_t bytes) {
 #define MORAINE_SPELL(name) #name
 #define MORAINE_NAME(name) MORAINE_SPELL(name)
 extern const Kernels kKernels = {
-    MORAINE_NAME(MORAINE_ISA), true, prepare, multiply<false>, activate, attend, delta_step, stream};
+    MORAINE_NAME(MORAINE_ISA), true, prepare, multiply, activate, attend, delta_step, stream};
 #ifdef MORAINE_512
-extern const Kernels kAmxKernels = {"amx", true, prepare, multiply<true>, activate, attend, delta_step, stream};
+extern const Kernels kAmxKernels = {"amx",  true, prepare_for_tiles, multiply_with_amx, activate, attend, delta_step,
+                                    stream, true};
 #endif
 
 }  // namespace moraine::cpu::MORAINE_ISA

@@ -13,21 +13,13 @@ struct DecodedSpans {
 
 namespace {
 
-template <int kVector, class Format>
-MORAINE_INLINE Words codes_of(const Decoder<Format>& decoder) {
-  if constexpr (kHasSigns<Format>) {
-    return Words(Bytes(with_signs<kVector>(decoder, decoder.template magnitudes<kVector>())) + Format::kZero);
-  } else {
-    return decoder.template codes<kVector>();
-  }
-}
-
 template <class Format>
 [[gnu::flatten]] void decode_spans(const std::byte* const* spans, DecodedSpans& out) {
 #pragma GCC unroll 1
   for (int row = 0; row < kLanes; ++row) {
     const Decoder<Format> decoder{spans[row]};
-    unroll<kSpanVectors>([&](auto v) __attribute__((always_inline)) { out.codes[v][row] = codes_of<v>(decoder); });
+    unroll<kSpanVectors>([&](auto v)
+                             __attribute__((always_inline)) { out.codes[v][row] = unsigned_codes<v>(decoder); });
     const Factors factors = decoder.factors();
     for (int i = 0; i < kParts<Format> * (Format::kHasOffset ? 2 : 1); ++i) out.factors[row][i] = factors.of[i];
   }

@@ -35,6 +35,14 @@ MORAINE_INLINE void unroll(const Body& body) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
+// The vector whose lane i is kOfLane(i).
+template <auto kOfLane>
+MORAINE_INLINE Words constant() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return Words{kOfLane(kLane)...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 // Lane i of the result is element kPick(i) of `a` followed by `b`.
 template <auto kPick, class Vector>
 MORAINE_INLINE auto shuffle(Vector a, Vector b) {

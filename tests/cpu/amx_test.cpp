@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include <Eigen/Core>
+#include <numeric>
 #include <thread>
 
 #include "cpu/amx_probe.h"
@@ -18,38 +20,43 @@ namespace {
 
 constexpr int kRows = 64;
 
-// Tokens lie in memory out of order, as an expert's do. A row past the last token must stay as it was.
-std::vector<float> product(const Kernels& kernels, DType type, int cols, int tokens) {
-  std::mt19937 random(tokens);
+// Tokens lie in memory out of order, as an expert's do. Fewer tokens are the first of more.
+Eigen::ArrayXf product(const Kernels& kernels, DType type, int cols, int tokens) {
+  std::mt19937 random(1);
   const auto weights = test::random_weights(type, kRows * cols, random);
   Operands operands(kernels, tokens, cols);
   operands.shape(type, cols);
+  std::vector<int> places(tokens);
+  std::iota(places.begin(), places.end(), 0);
+  std::ranges::shuffle(places, std::minstd_rand());
   std::vector<const std::byte*> addresses;
-  for (int token = 0; token < tokens; ++token) {
-    operands.fill(token, test::random_floats(cols, random).data());
-    addresses.push_back(operands.at(token));
+  for (const int place : places) {
+    operands.fill(place, test::random_floats(cols, random).data());
+    addresses.push_back(operands.at(place));
   }
-  std::ranges::shuffle(addresses, random);
-  std::vector<float> out((tokens + 1) * kRows, 7);
+  Eigen::ArrayXf out = Eigen::ArrayXf::Constant((tokens + 1) * kRows, 7);
   kernels.multiply({{weights.data(), type, kRows, cols}, addresses.data(), tokens, out.data(), kRows});
-  return out;
+  EXPECT_TRUE((out.tail(kRows) == 7).all()) << "a row past the last token was written";
+  return out.head(tokens * kRows);
 }
 
-void expect_the_same_bits(const Kernels& tiles, const Kernels& vectors) {
+// The portable kernels round neither side.
+void expect_no_more_error(const Kernels& tiles, const Kernels& vectors) {
   for (const DTypeInfo& type : kDTypes) {
-    if (type.block_weights == 1) continue;
-    for (const int tokens : {11, 12, 15, 16, 17, 28, 43}) {
-      const int cols = type.block_weights == 32 ? 512 + 32 * (tokens % 11) : 768;
-      EXPECT_EQ(product(tiles, type.type, cols, tokens), product(vectors, type.type, cols, tokens))
-          << type.name << ", " << tokens << " tokens";
-    }
+    if (!is_quantised(type.type)) continue;
+    const int cols = type.block_weights == 32 ? 608 : 768;
+    const Eigen::ArrayXf exact = product(select_kernels("portable"), type.type, cols, 28);
+    const auto error = [&](const Kernels& kernels) {
+      return (product(kernels, type.type, cols, 28) - exact).matrix().norm() / exact.matrix().norm();
+    };
+    EXPECT_LT(error(tiles), 0.8 * error(vectors)) << type.name;
   }
 }
 
-TEST(NativeAmxTest, IsChosenAndMatchesVnniToTheBit) {
+TEST(NativeAmxTest, IsChosenAndRoundsLessThanVnni) {
   if (!has_amx() || !request_amx()) GTEST_SKIP() << "this machine cannot run amx";
   ASSERT_EQ(select_kernels("auto").isa, "amx");
-  std::thread([] { expect_the_same_bits(select_kernels("amx"), select_kernels("avx512")); }).join();
+  std::thread([] { expect_no_more_error(select_kernels("amx"), select_kernels("avx512")); }).join();
 }
 
 TEST(NativeAmxTest, IsRefusedByNameWhereItIsMissing) {
@@ -60,7 +67,7 @@ TEST(NativeAmxTest, IsRefusedByNameWhereItIsMissing) {
 class AmxTest : public testing::Test {
  protected:
   void SetUp() override {
-    if (supported_kernels().size() == 1 || !amx_.emulates()) GTEST_SKIP() << "the emulation needs AVX2 and no AMX";
+    if (supported_kernels().size() == 1 || !amx_.usable()) GTEST_SKIP() << "this needs AVX2, and any AMX granted";
   }
 
   const Kernels& tiles_ = avx512_simde::kAmxKernels;
@@ -68,29 +75,40 @@ class AmxTest : public testing::Test {
   test::EmulatedAmx amx_;
 };
 
-TEST_F(AmxTest, MatchesVnniToTheBitOnEveryThread) {
-  const std::jthread other([&] { expect_the_same_bits(tiles_, vectors_); });
-  expect_the_same_bits(tiles_, vectors_);
-}
-
-TEST_F(AmxTest, TakesOnlyWhatItIsFasterAt) {
-  const auto tiles_of_tokens = [&](const Kernels& kernels, DType type, int tokens) {
-    const int before = amx_.products();
-    product(kernels, type, 256, tokens);
-    return (amx_.products() - before) / (8.0 * kRows / 16);
-  };
-  for (const auto& [tokens, tiles] : {std::pair{11, 0}, {12, 1}, {16, 1}, {27, 1}, {28, 2}, {48, 3}}) {
-    EXPECT_EQ(tiles_of_tokens(tiles_, DType::kQ4_K, tokens), tiles) << tokens;
-    EXPECT_EQ(tiles_of_tokens(tiles_, DType::kQ8_0, tokens), tiles) << tokens;
+class EmulatedAmxTest : public AmxTest {
+ protected:
+  void SetUp() override {
+    if (!amx_.emulates()) GTEST_SKIP() << "the emulation needs a processor without AMX";
+    AmxTest::SetUp();
   }
-  EXPECT_EQ(tiles_of_tokens(tiles_, DType::kQ6_K, 48), 0);
-  EXPECT_EQ(tiles_of_tokens(vectors_, DType::kQ4_K, 48), 0);
+};
+
+TEST_F(AmxTest, RoundsLessThanVnniOnEveryThread) {
+  const std::jthread other([&] { expect_no_more_error(tiles_, vectors_); });
+  expect_no_more_error(tiles_, vectors_);
 }
 
-TEST_F(AmxTest, TheCheckAtStartNoticesOneWrongSum) {
+TEST_F(AmxTest, GivesATokenTheSameBitsInAnyCompany) {
+  const Eigen::ArrayXf alone = product(tiles_, DType::kQ4_K, 2304, kTokensForTiles);
+  for (const int tokens : {17, 40, 64, 70}) {
+    EXPECT_TRUE((product(tiles_, DType::kQ4_K, 2304, tokens).head(alone.size()) == alone).all()) << tokens;
+  }
+}
+
+TEST_F(AmxTest, LeavesFewTokensAndFloatsToVectors) {
+  const auto is_left = [&](DType type, int tokens) {
+    return (product(tiles_, type, 256, tokens) == product(vectors_, type, 256, tokens)).all();
+  };
+  EXPECT_TRUE(is_left(DType::kQ4_K, 1));
+  EXPECT_TRUE(is_left(DType::kQ4_K, kTokensForTiles - 1));
+  EXPECT_FALSE(is_left(DType::kQ4_K, kTokensForTiles));
+  EXPECT_TRUE(is_left(DType::kF16, 48));
+}
+
+TEST_F(EmulatedAmxTest, TheCheckAtStartNoticesOneWrongSum) {
   ASSERT_TRUE(multiply_alike(tiles_, vectors_));
   ASSERT_GT(amx_.products(), 0);
-  amx_.spoil(amx_.products(), 1 << 16);
+  amx_.spoil(amx_.products(), 100);
   EXPECT_FALSE(multiply_alike(tiles_, vectors_));
 }
 
@@ -109,7 +127,7 @@ TEST_F(AmxTest, InstructionsAreBarriersToTheCompiler) {
   EXPECT_EQ(result, 0x5eed);
 }
 
-TEST_F(AmxTest, TheEmulationFaultsAsAProcessorWould) {
+TEST_F(EmulatedAmxTest, FaultsAsAProcessorWould) {
   const amx::Config good = {.row_bytes = {64, 32, 64, 30}, .rows = {16, 16, 8, 1}};
   const auto fault_of = [&](const amx::Config& config, void (*instruction)()) {
     amx::configure(config);

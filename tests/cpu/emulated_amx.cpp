@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "core/half.h"
 #include "cpu/amx_probe.h"
 
 namespace moraine::test {
@@ -67,22 +68,32 @@ void move(int tile, uint8_t* memory, int64_t stride, bool load) {
   }
 }
 
-void multiply(int sums, int left, int right, bool left_signed, bool right_signed) {
+// A processor takes subnormals for zero.
+float factor(const uint8_t* at) {
+  const auto bits = load<uint16_t>(reinterpret_cast<const std::byte*>(at));
+  return (bits & 0x7f80) == 0 ? 0 : bf16_to_float(bits);
+}
+
+void multiply(int sums, int left, int right) {
   if (!is_valid(sums) || !is_valid(left) || !is_valid(right)) return;
   Tile& c = tiles[sums];
   const Tile& a = tiles[left];
   const Tile& b = tiles[right];
   if (!require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows, "shapes differ")) return;
-  const auto widen = [](uint8_t byte, bool is_signed) { return is_signed && byte >= 128 ? byte - 256 : byte; };
+  float rights[32][16];
+  for (int k = 0; k < 2 * b.rows; ++k) {
+    for (int n = 0; n < b.row_bytes / 4; ++n) rights[k][n] = factor(&b.data[k / 2][4 * n + k % 2 * 2]);
+  }
   const int error = product_count++ == spoilt_product ? spoilt_by.load() : 0;
   for (int m = 0; m < c.rows; ++m) {
-    for (int n = 0; n < c.row_bytes; n += 4) {
-      uint32_t sum = load<uint32_t>(reinterpret_cast<const std::byte*>(&c.data[m][n])) + (m + n == 0 ? error : 0);
-      for (int k = 0; k < a.row_bytes; ++k) {
-        sum += widen(a.data[m][k], left_signed) * widen(b.data[k / 4][n + k % 4], right_signed);
-      }
-      std::memcpy(&c.data[m][n], &sum, 4);
+    float row[16];
+    std::memcpy(row, c.data[m], sizeof row);
+    for (int k = 0; k < 2 * b.rows; ++k) {
+      const float value = factor(&a.data[m][2 * k]);
+      for (int n = 0; n < c.row_bytes / 4; ++n) row[n] += value * rights[k][n];
     }
+    if (m == 0) row[0] += static_cast<float>(error);
+    std::memcpy(c.data[m], row, sizeof row);
   }
 }
 
@@ -98,8 +109,8 @@ int execute(const uint8_t* code, const greg_t* registers) {
   const int mod = code[4] >> 6, reg = extended(code[4] >> 3, 7), rm = extended(code[4], 5);
 
   if (mod == 3) {
-    if (opcode == 0x5e) {
-      multiply(reg, rm, third, prefix == kF2 || prefix == kF3, prefix == kF2 || prefix == k66);
+    if (opcode == 0x5c && prefix == kF3) {
+      multiply(reg, rm, third);
     } else if (opcode == 0x49 && prefix == kF2) {
       if (is_valid(reg)) std::memset(tiles[reg].data, 0, sizeof tiles[reg].data);
     } else if (opcode == 0x49 && prefix == kNone) {

@@ -35,6 +35,22 @@ class Fenced {
   std::byte* data_;
 };
 
+double nearest_bf16(double value) {
+  int exponent = 0;
+  const double mantissa = std::frexp(value, &exponent);
+  return std::ldexp(std::round(std::ldexp(mantissa, 8)), exponent - 8);
+}
+
+// A row's weights as the kernels take them, and how far each may be from that. Tiles take the nearest bf16, which can
+// be either of two only for a weight that is within float rounding of the tie between them.
+std::pair<Eigen::ArrayXd, Eigen::ArrayXd> as_multiplied(const Eigen::ArrayXd& weights, bool on_tiles) {
+  if (!on_tiles) return {weights, Eigen::ArrayXd::Zero(weights.size())};
+  const double rounding = 4e-6 * weights.abs().maxCoeff();
+  const Eigen::ArrayXd low = (weights - rounding).unaryExpr(&nearest_bf16);
+  const Eigen::ArrayXd high = (weights + rounding).unaryExpr(&nearest_bf16);
+  return {(low + high) / 2, (high - low) / 2};
+}
+
 class KernelsTest : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
@@ -51,8 +67,8 @@ class KernelsTest : public testing::TestWithParam<const char*> {
     kernels_ = *found;
   }
 
-  // Multiples of a step that differs from run to run, each run reaching 127 steps: int8 holds them exactly, so a
-  // product can differ from the reference by float rounding only.
+  // Multiples of a step that differs from run to run, each run reaching 127 steps: int8 and bf16 hold them exactly, so
+  // a product can differ from the reference by float rounding only.
   RowMajor exact_activations(int tokens, int cols) {
     RowMajor x(tokens, cols);
     for (int token = 0; token < tokens; ++token) {
@@ -92,12 +108,13 @@ class KernelsTest : public testing::TestWithParam<const char*> {
     kernels_->multiply(
         {{fenced.data(), type, rows, cols}, addresses.data(), tokens, out.data(), static_cast<int>(out.cols())});
 
-    for (int token = 0; token < tokens; ++token) {
-      for (int row = 0; row < rows; ++row) {
-        const Eigen::ArrayXd w = weights.row(row).cast<double>();
+    const bool on_tiles = kernels_->has_tiles && is_quantised(type) && tokens >= kTokensForTiles;
+    for (int row = 0; row < rows; ++row) {
+      const auto [w, doubt] = as_multiplied(weights.row(row).cast<double>(), on_tiles);
+      for (int token = 0; token < tokens; ++token) {
         const Eigen::ArrayXd a = x.row(token).cast<double>();
         // Codes are multiplied before their zero or offset is taken off, so rounding scales with the largest weight.
-        const double rounding = 4e-6 * w.abs().maxCoeff() * a.abs().sum();
+        const double rounding = 4e-6 * w.abs().maxCoeff() * a.abs().sum() + (doubt * a.abs()).sum();
         ASSERT_NEAR(out(token, row), (w * a).sum(), rounding + slack * a.abs().maxCoeff() * w.abs().sum())
             << "token " << token << ", row " << row;
       }
@@ -121,6 +138,24 @@ TEST_P(KernelsTest, MultipliesEveryFormatAtAnyShape) {
         check_product(type.type, bytes, rows, exact_activations(tokens, cols), 0);
       }
     }
+  }
+}
+
+// Around the counts at which tiles fill and their blocks split, with rows of more than one block's length.
+TEST_P(KernelsTest, MultipliesManyTokens) {
+  for (const int tokens : {11, 12, 16, 17, 32, 33, 48, 49, 64, 65, 130}) {
+    for (const auto& [type, cols] : {std::pair{DType::kQ4_K, 2304}, {DType::kQ8_0, 288}}) {
+      const int rows = tokens < 64 ? 65 : 33;
+      check_product(type, test::random_weights(type, rows * cols, random_), rows, exact_activations(tokens, cols), 0);
+    }
+  }
+}
+
+// Each token reads out one column, so no wrong weight can hide in a sum.
+TEST_P(KernelsTest, MultipliesEachWeight) {
+  const RowMajor columns = 127 * RowMajor::Identity(256, 256);
+  for (const DTypeInfo& type : kDTypes) {
+    check_product(type.type, test::random_weights(type.type, 8 * 256, random_), 8, columns, 0);
   }
 }
 
