@@ -11,6 +11,7 @@
 #include "tests/cpu/emulated_amx.h"
 #include "tests/support/errors.h"
 #include "tests/support/random_weights.h"
+#include "tests/support/tile_weights.h"
 
 namespace moraine::cpu {
 
@@ -34,22 +35,6 @@ class Fenced {
   Buffer pages_;
   std::byte* data_;
 };
-
-double nearest_bf16(double value) {
-  int exponent = 0;
-  const double mantissa = std::frexp(value, &exponent);
-  return std::ldexp(std::round(std::ldexp(mantissa, 8)), exponent - 8);
-}
-
-// A row's weights as the kernels take them, and how far each may be from that. Tiles take the nearest bf16, which can
-// be either of two only for a weight that is within float rounding of the tie between them.
-std::pair<Eigen::ArrayXd, Eigen::ArrayXd> as_multiplied(const Eigen::ArrayXd& weights, bool on_tiles) {
-  if (!on_tiles) return {weights, Eigen::ArrayXd::Zero(weights.size())};
-  const double rounding = 4e-6 * weights.abs().maxCoeff();
-  const Eigen::ArrayXd low = (weights - rounding).unaryExpr(&nearest_bf16);
-  const Eigen::ArrayXd high = (weights + rounding).unaryExpr(&nearest_bf16);
-  return {(low + high) / 2, (high - low) / 2};
-}
 
 class KernelsTest : public testing::TestWithParam<const char*> {
  protected:
@@ -108,9 +93,11 @@ class KernelsTest : public testing::TestWithParam<const char*> {
     kernels_->multiply(
         {{fenced.data(), type, rows, cols}, addresses.data(), tokens, out.data(), static_cast<int>(out.cols())});
 
-    const bool on_tiles = kernels_->has_tiles && is_quantised(type) && tokens >= kTokensForTiles;
     for (int row = 0; row < rows; ++row) {
-      const auto [w, doubt] = as_multiplied(weights.row(row).cast<double>(), on_tiles);
+      std::vector<float> doubts(cols);
+      if (test::is_on_tiles(*kernels_, type, tokens)) doubts = test::round_for_tiles({&weights(row, 0), doubts.size()});
+      const Eigen::ArrayXd doubt = Eigen::Map<Eigen::ArrayXf>(doubts.data(), cols).cast<double>();
+      const Eigen::ArrayXd w = weights.row(row).cast<double>();
       for (int token = 0; token < tokens; ++token) {
         const Eigen::ArrayXd a = x.row(token).cast<double>();
         // Codes are multiplied before their zero or offset is taken off, so rounding scales with the largest weight.

@@ -1,4 +1,5 @@
 #include "tests/ops/harness.h"
+#include "tests/support/tile_weights.h"
 
 namespace moraine::test {
 namespace {
@@ -13,7 +14,8 @@ class Project : public OpTest {
     bool accumulate = false;
   };
 
-  // With `whole`, 8 bits hold `x` exactly, which leaves only the errors of 16-bit floats.
+  // With `whole`, 8 bits hold `x` exactly, which leaves only the errors of 16-bit floats. AMX rounds
+  // weights more coarsely, so there the reference rounds them too.
   void check(const std::vector<float>& x, int cols, const std::vector<Output>& outputs, bool whole = false) {
     const size_t tokens = x.size() / cols;
     std::vector<Weights> matrices;
@@ -30,15 +32,22 @@ class Project : public OpTest {
       projections.push_back({results.back().data(), w.matrix, output.bias ? biases.back().data() : nullptr,
                              output.scale, output.accumulate});
       expected.emplace_back();
+      const bool on_tiles = whole && (GetParam() == Device::kCpu || GetParam() == Device::kEmulated) &&
+                            is_on_tiles(cpu::select_kernels("auto"), output.type, static_cast<int>(tokens));
       for (size_t i = 0; i < before.size(); ++i) {
         const std::span in(&x[i / output.rows * cols], cols);
         const int row = static_cast<int>(i % output.rows);
-        const double product = output.scale * dot(w.row(row), in);
+        std::vector<float> values(w.row(row).begin(), w.row(row).end());
+        double ties = 0;
+        if (on_tiles) {
+          for (size_t col = 0; const float doubt : round_for_tiles(values)) ties += doubt * std::abs(in[col++]);
+        }
+        const double product = output.scale * dot(values, in);
         const double added = output.bias ? output.scale * bias[row] : 0;
         const double kept = output.accumulate ? before[i] : 0;
         const double variance = product_variance(whole ? DType::kF16 : output.type, w.row(row), in);
         expected.back().push_back(
-            {product + added + kept, kSigmas * output.scale * std::sqrt(variance) +
+            {product + added + kept, output.scale * (kSigmas * std::sqrt(variance) + ties) +
                                          4 * kFloatRounding * (std::abs(product) + std::abs(added) + std::abs(kept))});
       }
     }
