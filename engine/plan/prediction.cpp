@@ -29,10 +29,15 @@ struct Pace {
 // Not measured: a large GeForce or a mid-range data-centre card, from what other engines reach.
 constexpr Pace kGpuPace{800e9, 25e12, 20e3};
 
-// A core's figures were measured at 3.5 GHz.
+// Measured at 3.5 GHz. AMX's is its gain over AVX-512 in a whole prefill, which is less than its kernel's.
+Pace core_pace(std::string_view isa) {
+  if (isa == "amx") return {16e9, 155e9};
+  if (isa == "avx512") return {16e9, 110e9};
+  return isa == "avx2" ? Pace{14e9, 70e9} : Pace{1e9, 4e9};
+}
+
 Pace cpu_pace(const Machine::Host& host, int threads) {
-  const bool wide = host.isa == "avx512" || host.isa == "amx";  // AMX's gain has not been measured.
-  const Pace core = wide ? Pace{16e9, 110e9} : host.isa == "avx2" ? Pace{14e9, 70e9} : Pace{1e9, 4e9};
+  const Pace core = core_pace(host.isa);
   const int cores = std::min(threads, host.cores);
   return {std::min(cores * core.bytes, kHostEfficiency * host.bandwidth.value), cores * core.products, 50e3};
 }
