@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <typeinfo>
 #include <utility>
 
 #include "tests/cuda/simulator/simt.h"
@@ -90,7 +91,12 @@ enum cudaError_t {
   cudaErrorInsufficientDriver,
   cudaErrorNoKernelImageForDevice,
   cudaErrorStreamCaptureUnsupported,
+  cudaErrorStreamCaptureInvalidated,
+  cudaErrorNotSupported,
+  cudaErrorIllegalAddress,
+  cudaErrorLaunchTimeout,
 };
+enum cudaDeviceAttr { cudaDevAttrKernelExecTimeout, cudaDevAttrCanUseHostPointerForRegisteredMem };
 enum cudaDataType { CUDA_R_16F, CUDA_R_32F };
 
 inline constexpr unsigned cudaDeviceScheduleBlockingSync = 4, cudaStreamNonBlocking = 1, cudaMemcpyDefault = 4,
@@ -116,6 +122,8 @@ cudaError_t cudaGetLastError();
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaDeviceGetPCIBusId(char* address, int size, int device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaSetDeviceFlags(unsigned flags);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
@@ -150,8 +158,14 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 namespace simt {
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work, bool overlaps = false);
-cudaError_t launch(cudaStream_t stream, const void* entry, dim3 grid, dim3 block, unsigned most_threads, bool overlaps,
-                   std::function<void()> kernel);
+cudaError_t launch(cudaStream_t stream, const void* entry, const char* name, dim3 grid, dim3 block,
+                   unsigned most_threads, bool overlaps, std::function<void()> kernel);
+
+// For kernels. The first comes before each look at a word that the host writes, and tells whether the host's writes
+// show. The second comes before each release of a word to the host.
+bool poll_host();
+void tell_host();
+int64_t device_time();
 
 }  // namespace simt
 
@@ -173,6 +187,6 @@ struct cudaLaunchConfig_t {
 template <class Kernel>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(Kernel), const Kernel& kernel) {
   const bool overlaps = config->numAttrs > 0 && config->attrs->val.programmaticStreamSerializationAllowed != 0;
-  return simt::launch(config->stream, reinterpret_cast<const void*>(entry), config->gridDim, config->blockDim,
-                      Kernel::kThreads, overlaps, [entry, kernel] { entry(kernel); });
+  return simt::launch(config->stream, reinterpret_cast<const void*>(entry), typeid(Kernel).name(), config->gridDim,
+                      config->blockDim, Kernel::kThreads, overlaps, [entry, kernel] { entry(kernel); });
 }

@@ -4,8 +4,6 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
-#include <chrono>
-#include <thread>
 
 #include "core/half.h"
 
@@ -18,17 +16,16 @@ T& block_shared() {
 }
 
 inline uint32_t load_acquire(const uint32_t* address) {
-  std::this_thread::yield();  // Only polling loops call this, and the host may need the core to end them.
+  if (!simt::poll_host()) return 0;
   return std::atomic_ref(*const_cast<uint32_t*>(address)).load(std::memory_order_acquire);
 }
 
 inline void store_release(uint32_t* address, uint32_t value) {
+  simt::tell_host();
   std::atomic_ref(*address).store(value, std::memory_order_release);
 }
 
-inline int64_t nanoseconds() {
-  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
-}
+inline int64_t nanoseconds() { return simt::device_time(); }
 
 inline void take_turn() {}
 
