@@ -52,7 +52,8 @@ class Rig {
         recorder_(*backend_, kLayers, kLimits) {
     backend_->reserve(kLimits);
     const ExpertPlacement placement{{std::vector(kLayers, kSlots)}, HostMode::kPinned};
-    experts_ = RoutedExperts::load(layers, placement, {*backend_, {}, team_, kernels_, recorder_}, kLimits, {});
+    experts_ = RoutedExperts::reserve(layers, placement, {*backend_, {}, team_, kernels_, recorder_}, kLimits, {});
+    experts_->load(nullptr);
     if (adapts) experts_->start_learning(25e9);
   }
 

@@ -22,15 +22,38 @@ constexpr const char* name(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? "cpu" : kind == DeviceKind::kEmulated ? "emulated" : "cuda";
 }
 
+// How a GPU runs a replayed step, from the fastest way to the plainest.
+enum class Launch {
+  kOverlapped,  // as a CUDA graph in which each kernel starts while the one before still runs
+  kGraph,
+  kEager,  // kernel by kernel
+};
+
+constexpr Launch plainer(Launch launch) { return launch == Launch::kOverlapped ? Launch::kGraph : Launch::kEager; }
+
+constexpr const char* describe(Launch launch) {
+  if (launch == Launch::kEager) return "decoding without CUDA graphs";
+  return launch == Launch::kGraph ? "CUDA graphs without kernel overlap" : "CUDA graphs with kernel overlap";
+}
+
 struct DeviceInfo {
   DeviceKind kind = DeviceKind::kCpu;
   std::string name;       // such as "NVIDIA H200"
   size_t free_bytes = 0;  // now; 0 for the CPU, whose memory is the host's
-  std::string shortfall;  // what it has to do without, if a card of its kind should not
+  Launch launch = Launch::kEager;
+  bool has_display = false;   // a desktop shares its memory, and may take more at any time
+  bool has_watchdog = false;  // the driver kills a kernel that runs for about two seconds, and the context with it
+  std::string pin_refusal;    // why it can pin no host memory, if so
+  std::string shortfall;      // what this build does not use of the card, and the fix
 };
 
 // Memory, or a registration of it, that a back end takes back on destruction. It must not outlive the back end.
 using Buffer = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
+
+struct Pinning {
+  Buffer registration;  // null if the driver refused, and then none of the memory is pinned
+  std::string refusal;
+};
 
 // A device's second in-order queue, for uploads that overlap its ops. It is not used while a step is being recorded.
 class SideQueue {
@@ -68,8 +91,9 @@ class Backend {
   virtual Buffer allocate(size_t bytes) = 0;
   // Zeroed host memory, aligned likewise, which the device reaches at the same address.
   virtual Buffer allocate_mapped(size_t bytes) = 0;
-  // Makes anonymous, page-aligned host memory reachable by the device. Returns null if that is refused.
-  virtual Buffer pin(std::byte* memory, size_t bytes) = 0;
+  // Makes anonymous, page-aligned host memory reachable by the device, at the same address. `progress`, if given, hears
+  // the size of each piece that is done.
+  virtual Pinning pin(std::span<std::byte> memory, const std::function<void(size_t)>& progress) = 0;
 
   // reserve() is called once, before any op, and takes workspace_bytes() of device memory. Ops allocate none.
   virtual size_t workspace_bytes(const OpLimits& limits) const = 0;
@@ -93,8 +117,10 @@ class Backend {
 
   // Runs the ops and copies that `enqueue` issues. A back end may record them at the first call with each key and from
   // then on repeat the recording without calling `enqueue`, so what varies must be data at fixed addresses. The host's
-  // side of such a copy is memory from allocate_mapped().
+  // side of such a copy is memory from allocate_mapped(). If a recording fails, `enqueue` may be called again.
   virtual void replay(int key, const std::function<void()>& enqueue) = 0;
+  // Whether calls are being recorded, in which case none of them runs until `enqueue` has returned.
+  virtual bool recording() const = 0;
 
   // out[i] = scale * table[tokens[i]]
   virtual void embed(Rows out, const Matrix& table, const TokenId* tokens, float scale) = 0;

@@ -23,8 +23,6 @@ struct Mailbox {
     int64_t waited_until;
   };
   struct Control {
-    // The host changes this while it works. A wait gives up after `patience_ms` without a change.
-    alignas(128) uint32_t heartbeat;
     // The number of the last step in which a wait gave up. Its later layers post no misses and do not wait.
     alignas(128) uint32_t abandoned;
   };
@@ -35,7 +33,7 @@ struct Mailbox {
   int32_t* experts = nullptr;  // request: [tokens][experts a token]; -1 where the host has nothing to do
   float* weights = nullptr;    // request: likewise
   float* reply = nullptr;      // [tokens][width]: the weighted sum of the requested experts, 0 for a token with none
-  uint32_t patience_ms = 0;
+  uint32_t patience_ms = 0;    // the device gives up once it has waited so long in one step, over all layers
 };
 
 }  // namespace moraine

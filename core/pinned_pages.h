@@ -1,22 +1,28 @@
 #pragma once
 
+#include <string_view>
+
 #include "core/pages.h"
 
 namespace moraine {
+
+// Backend::pin for memory that may be large, such as "experts": it shows progress, and logs what it cost in VRAM.
+Pinning pin_with_progress(Backend& backend, std::span<std::byte> memory, std::string_view what);
 
 // Host memory that both the disk and a device copy to or from: aligned for direct I/O, and pinned if the device allows.
 // Backend::allocate_mapped() will not do, since that memory may be a mapping of the driver's, which direct I/O refuses.
 class PinnedPages {
  public:
-  PinnedPages(Backend& backend, size_t bytes)
-      : pages_(allocate_pages(bytes)), registration_(bytes > 0 ? backend.pin(pages_.get(), bytes) : nullptr) {}
+  // `what` names memory that is large enough to be worth a line in the log.
+  PinnedPages(Backend& backend, size_t bytes, std::string_view what = {});
 
   std::byte* data() const { return pages_.get(); }
-  bool pinned() const { return registration_ != nullptr; }
+  bool pinned() const { return pinning_.registration != nullptr; }
+  const std::string& refusal() const { return pinning_.refusal; }
 
  private:
   Buffer pages_;
-  Buffer registration_;
+  Pinning pinning_;
 };
 
 }  // namespace moraine

@@ -59,8 +59,8 @@ void Recorder::on_side(int layer, const std::function<void()>& work) {
 // Nothing is stamped ahead of a replayed step, so a recording's stamps have the same places every time.
 void Recorder::replay(int key, const std::function<void()>& enqueue) {
   key = 2 * key + static_cast<int>(detailed_);
-  stamped_.clear();
   backend_.replay(key, [&] {
+    stamped_.clear();
     enqueue();
     replays_[key] = stamped_;
   });

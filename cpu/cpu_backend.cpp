@@ -27,8 +27,8 @@ class CpuBackend final : public Backend, private SideQueue {
 
   Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
   Buffer allocate_mapped(size_t bytes) override { return allocate_pages(bytes); }
-  Buffer pin(std::byte* memory, size_t) override {
-    return {memory, [](std::byte*) {}};
+  Pinning pin(std::span<std::byte> memory, const std::function<void(size_t)>&) override {
+    return {{memory.data(), [](std::byte*) {}}};
   }
 
   size_t workspace_bytes(const OpLimits& limits) const override { return cpu::workspace_bytes(limits, team_.size()); }
@@ -53,6 +53,7 @@ class CpuBackend final : public Backend, private SideQueue {
   SideQueue& side() override { return *this; }
   void stamp(int64_t* time) override { std::atomic_ref(*time).store(host_time(), std::memory_order_release); }
   void replay(int, const std::function<void()>& enqueue) override { enqueue(); }
+  bool recording() const override { return false; }
 
   void embed(Rows out, const Matrix& table, const TokenId* tokens, float scale) override {
     team_.for_rows(out.count, [&](int row) { embed_row(out.row(row), table, tokens[row], scale); });

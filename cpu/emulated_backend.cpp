@@ -32,8 +32,9 @@ class EmulatedBackend final : public Backend {
 
   Buffer allocate_mapped(size_t bytes) override { return freed_when_idle(memory_.map(allocate_pages(bytes), bytes)); }
 
-  Buffer pin(std::byte* memory, size_t bytes) override {
-    return fails(EmulatedCall::kPin) ? nullptr : freed_when_idle(memory_.map(device_->pin(memory, bytes), bytes));
+  Pinning pin(std::span<std::byte> memory, const std::function<void(size_t)>&) override {
+    if (fails(EmulatedCall::kPin)) return {nullptr, "an injected fault"};
+    return {freed_when_idle(memory_.map(device_->pin(memory, {}).registration, memory.size()))};
   }
 
   size_t workspace_bytes(const OpLimits& limits) const override { return device_->workspace_bytes(limits); }
@@ -74,6 +75,8 @@ class EmulatedBackend final : public Backend {
       for (const Job& job : recording) execute(job);
     });
   }
+
+  bool recording() const override { return recording_ != nullptr; }
 
   void embed(Rows out, const Matrix& table, const TokenId* tokens, float scale) override {
     call(&Backend::embed, reach(out), reach(table), reach(tokens, out.count), scale);

@@ -37,8 +37,7 @@ ExpertRunner::ExpertRunner(Team& team, const Kernels& kernels, const OpLimits& l
       hidden_addresses_(most_uses(limits)),
       tiles_(2 * team.size()) {}
 
-void ExpertRunner::run(Rows out, Rows x, Routes routes, const ExpertTable& table,
-                       const std::function<void()>& progress) {
+void ExpertRunner::run(Rows out, Rows x, Routes routes, const ExpertTable& table) {
   group_uses(x.count, routes, table);
   if (groups_.empty()) return;
   prepare_inputs(x, table);
@@ -47,18 +46,14 @@ void ExpertRunner::run(Rows out, Rows x, Routes routes, const ExpertTable& table
 
   const int hidden_rows =
       rows_per_item(kernels_, int64_t{groups} * table.hidden, groups_[0].gate.row_bytes(), tokens, team_.size());
-  team_.run(RowRanges(team_.topology(), groups, table.hidden, hidden_rows), [&](const RowRange& range, int member) {
-    activate(range, member, table.activation);
-    if (member == 0 && progress) progress();
-  });
+  team_.run(RowRanges(team_.topology(), groups, table.hidden, hidden_rows),
+            [&](const RowRange& range, int member) { activate(range, member, table.activation); });
 
   // A cache line of output is the finest share; panels, which serve several tokens, need more rows.
   const int out_rows = rows_per_item(kernels_, table.width, groups_[0].down.row_bytes(), tokens, team_.size(),
                                      tokens == 1 ? 16 : Product::kRowMultiple);
-  team_.run(RowRanges(team_.topology(), 1, table.width, out_rows), [&](const RowRange& range, int member) {
-    add_outputs(out, range, member);
-    if (member == 0 && progress) progress();
-  });
+  team_.run(RowRanges(team_.topology(), 1, table.width, out_rows),
+            [&](const RowRange& range, int member) { add_outputs(out, range, member); });
 }
 
 // A counting sort of the routes by expert.

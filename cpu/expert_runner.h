@@ -14,8 +14,7 @@ class ExpertRunner {
 
   ExpertRunner(Team& team, const Kernels& kernels, const OpLimits& limits);
 
-  // `progress`, if given, is called each time that the calling thread finishes an item.
-  void run(Rows out, Rows x, Routes routes, const ExpertTable& table, const std::function<void()>& progress = {});
+  void run(Rows out, Rows x, Routes routes, const ExpertTable& table);
 
  private:
   // One token's use of one expert.

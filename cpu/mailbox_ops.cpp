@@ -2,27 +2,26 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 
-#include "core/clock.h"
 #include "core/spin.h"
 #include "core/step_record.h"
 
 namespace moraine::cpu {
 namespace {
 
-bool wait_for_answer(const Mailbox& mailbox, Mailbox::Slot& slot, uint32_t step) {
-  const std::atomic_ref heartbeat(mailbox.control->heartbeat);
-  uint32_t last_beat = heartbeat.load(std::memory_order_relaxed);
-  auto last_change = Clock::now();
-  for (Spin spin; std::atomic_ref(slot.answered).load(std::memory_order_acquire) != step;) {
-    if (!spin.pause()) continue;
-    if (const uint32_t beat = heartbeat.load(std::memory_order_relaxed); beat != last_beat) {
-      last_beat = beat;
-      last_change = Clock::now();
-    } else if (Clock::now() - last_change > std::chrono::milliseconds(mailbox.patience_ms)) {
-      return false;
-    }
+// What the earlier layers of a step have waited, in nanoseconds.
+int64_t waited_before(const Mailbox& mailbox, int layer, uint32_t step) {
+  int64_t waited = 0;
+  for (const Mailbox::Slot& slot : std::span(mailbox.slots, layer)) {
+    if (slot.posted == step && slot.misses > 0) waited += slot.waited_until - slot.waited_from;
+  }
+  return waited;
+}
+
+bool wait_for_answer(Mailbox::Slot& slot, uint32_t step, int64_t deadline) {
+  const auto answered = [&] { return std::atomic_ref(slot.answered).load(std::memory_order_acquire) == step; };
+  for (Spin spin; !answered();) {
+    if (spin.pause() && host_time() > deadline) return answered();
   }
   return true;
 }
@@ -52,7 +51,8 @@ void add_reply(const Batch& batch, const Mailbox& mailbox, int layer, Rows out) 
   Mailbox::Slot& slot = mailbox.slots[layer];
   if (slot.misses == 0) return;
   slot.waited_from = host_time();
-  if (wait_for_answer(mailbox, slot, *batch.step)) {
+  const int64_t patience = int64_t{mailbox.patience_ms} * 1'000'000 - waited_before(mailbox, layer, *batch.step);
+  if (wait_for_answer(slot, *batch.step, slot.waited_from + patience)) {
     slot.waited_until = host_time();
     std::transform(out.data, out.row(out.count), mailbox.reply, out.data, std::plus<>());
   } else {

@@ -99,18 +99,27 @@ void attend_stretch(const Queue& queue, const Batch& batch, Attention attention,
   }
 }
 
+// A chunk of a prompt that is deep in its context would be seconds of work for one kernel. Under a watchdog, a launch
+// gets what takes the slowest card a few tenths of a second.
+int most_rows(const Queue& queue, const Batch& batch, const Attention& attention, const KvRun& run,
+              const Stretch& stretch) {
+  constexpr int kMostSequences = UINT16_MAX;  // a grid's depth
+  if (!queue.has_watchdog || batch.segments.empty()) return kMostSequences;
+  constexpr int64_t kProductsPerMultiprocessor = int64_t{1} << 34;
+  const int64_t for_each_key = 2 * int64_t{attention.q.width};  // at most: scores, and then values
+  const int64_t for_each_row = for_each_key * std::max(most_keys(attention, run, stretch), 1);
+  return static_cast<int>(
+      std::clamp<int64_t>(kProductsPerMultiprocessor * queue.multiprocessors / for_each_row, 1, kMostSequences));
+}
+
 }  // namespace
 
 void attend(const Queue& queue, const Batch& batch, const Attention& attention, const KvRun& run, bool merge) {
-  constexpr int kMostSequences = UINT16_MAX;  // a grid's depth
-  for (const Stretch& stretch : stretches_of(batch)) {
+  for (Stretch stretch : stretches_of(batch)) {
     // Rows with lists of their own share no keys, so each counts as a sequence.
-    const int tokens = attention.selected != nullptr ? 1 : stretch.tokens;
-    const int count = stretch.rows() / tokens;
-    for (int done = 0; done < count; done += kMostSequences) {
-      attend_stretch(
-          queue, batch, attention, run, merge,
-          {stretch.first_row + done * tokens, std::min(count - done, kMostSequences), tokens, stretch.last_position});
+    if (attention.selected != nullptr) stretch = {stretch.first_row, stretch.rows(), 1, stretch.last_position};
+    for (const Stretch& part : cut(stretch, most_rows(queue, batch, attention, run, stretch))) {
+      attend_stretch(queue, batch, attention, run, merge, part);
     }
   }
 }

@@ -3,28 +3,16 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "core/error.h"
 #include "core/units.h"
+#include "cuda/card.h"
+#include "cuda/graphs.h"
 #include "cuda/ops.h"
+#include "cuda/pinning.h"
 
 namespace moraine::cuda {
 namespace {
-
-template <auto kDestroy>
-struct Destroy {
-  template <class Handle>
-  void operator()(Handle handle) const {
-    kDestroy(handle);
-  }
-};
-
-template <class Handle, auto kDestroy>
-using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
-
-using Graph = Owner<cudaGraph_t, cudaGraphDestroy>;
-using Recording = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // With a workspace of its own, cuBLAS allocates nothing while serving or recording. Small models need little.
 size_t blas_bytes(const OpLimits& limits) { return limits.input_cols >= 1024 ? 32 * kMiB : 4 * kMiB; }
@@ -56,9 +44,7 @@ class SideStream final : public SideQueue {
     event_.reset(event);
   }
 
-  void upload(void* device, const void* host, size_t bytes) override {
-    check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyDefault, stream()), "copy memory");
-  }
+  void upload(void* device, const void* host, size_t bytes) override { cuda::upload(stream(), device, host, bytes); }
   void stamp(int64_t* time) override { cuda::stamp({.stream = stream()}, time); }
   bool idle() override { return is_idle(stream()); }
   void synchronize() override { check(cudaStreamSynchronize(stream()), "finish its uploads"); }
@@ -87,15 +73,15 @@ class SideStream final : public SideQueue {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int ordinal) : ordinal_(ordinal) {
+  CudaBackend(int ordinal, const CudaOptions& options) : ordinal_(ordinal) {
     select_device();
     // Every wait then sleeps, those within the runtime too: the cores are needed for experts. A refusal costs only
     // speed.
     if (cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync) != cudaSuccess) cudaGetLastError();
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
-    name_ = properties.name;
-    queue_.multiprocessors = properties.multiProcessorCount;
+    card_ = describe_card(ordinal);
+    queue_.has_watchdog = card_.has_watchdog;
+    check(cudaDeviceGetAttribute(&queue_.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal), "describe the GPU");
+    graphs_ = std::make_unique<Graphs>(queue_, CudaOptions{std::max(options.launch, card_.launch), options.warn});
 
     stream_ = make_stream(ordinal);
     queue_.stream = stream_.get();
@@ -107,24 +93,13 @@ class CudaBackend final : public Backend {
 
   ~CudaBackend() override { drain(); }
 
-  void overlap_if_reliable() {
-    constexpr int kKey = 0;
-    overlaps_ = can_overlap();
-    try {
-      if (overlaps_ && !keeps_order(*this, queue_, kKey)) fail(Fault::kInternal, "they ran out of order");
-    } catch (const Error& error) {
-      overlaps_ = false;
-      shortfall_ = fmt::format("its kernels cannot overlap ({}), so decoding is a little slower", error.what());
-    }
-    recordings_.erase(kKey);
-  }
-
   DeviceInfo info() const override {
     select_device();
-    size_t free = 0;
+    DeviceInfo now = card_;
+    now.launch = graphs_->launch();
     size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "measure free memory");
-    return {DeviceKind::kCuda, name_, free, shortfall_};
+    check(cudaMemGetInfo(&now.free_bytes, &total), "measure free memory");
+    return now;
   }
 
   Buffer allocate(size_t bytes) override {
@@ -147,16 +122,10 @@ class CudaBackend final : public Backend {
     return own(memory, cudaFreeHost);
   }
 
-  Buffer pin(std::byte* memory, size_t bytes) override {
+  Pinning pin(std::span<std::byte> memory, const std::function<void(size_t)>& progress) override {
+    if (!card_.pin_refusal.empty()) return {nullptr, card_.pin_refusal};
     select_device();
-    if (cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable) == cudaSuccess) {
-      Buffer pinned = own(memory, cudaHostUnregister);
-      // Some systems, such as WSL, show it to the device at another address.
-      void* seen = nullptr;
-      if (cudaHostGetDevicePointer(&seen, memory, 0) == cudaSuccess && seen == memory) return pinned;
-    }
-    cudaGetLastError();
-    return nullptr;
+    return cuda::pin(memory, progress, [this] { drain(); });
   }
 
   size_t workspace_bytes(const OpLimits& limits) const override {
@@ -173,8 +142,12 @@ class CudaBackend final : public Backend {
     queue_.scratch = memory;
   }
 
-  void upload(void* device, const void* host, size_t bytes) override { copy(device, host, bytes); }
-  void download(void* host, const void* device, size_t bytes) override { copy(host, device, bytes); }
+  void upload(void* device, const void* host, size_t bytes) override {
+    cuda::upload(queue().stream, device, host, bytes);
+  }
+  void download(void* host, const void* device, size_t bytes) override {
+    cuda::download(queue().stream, host, device, bytes);
+  }
   void clear(void* device, size_t bytes) override {
     check(cudaMemsetAsync(device, 0, bytes, queue().stream), "clear memory");
   }
@@ -187,10 +160,10 @@ class CudaBackend final : public Backend {
   void pop_range() override { nvtxRangePop(); }
 
   void replay(int key, const std::function<void()>& enqueue) override {
-    Recording& recording = recordings_[key];
-    if (recording == nullptr) recording = record(enqueue);
-    check(cudaGraphLaunch(recording.get(), queue().stream), "launch a graph");
+    select_device();
+    graphs_->replay(key, enqueue);
   }
+  bool recording() const override { return graphs_->recording(); }
 
   void embed(Rows out, const Matrix& table, const TokenId* tokens, float scale) override {
     cuda::embed(queue(), out, table, tokens, scale);
@@ -283,54 +256,21 @@ class CudaBackend final : public Backend {
                     Scratch::kAlignment);
   }
 
-  void copy(void* to, const void* from, size_t bytes) const {
-    if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue().stream), "copy memory");
-  }
-
-  Recording record(const std::function<void()>& enqueue) {
-    // Relaxed, so that other threads' calls, and those that cuBLAS makes on first use, do not spoil the capture.
-    check(cudaStreamBeginCapture(queue().stream, cudaStreamCaptureModeRelaxed), "start recording a graph");
-    queue_.overlaps = overlaps_;
-    Graph graph;
-    const auto finish = [&] {
-      queue_.overlaps = false;
-      cudaGraph_t captured = nullptr;
-      const cudaError_t status = cudaStreamEndCapture(queue_.stream, &captured);
-      graph.reset(captured);
-      return status;
-    };
-    try {
-      enqueue();
-    } catch (...) {
-      finish();
-      cudaGetLastError();
-      throw;
-    }
-    check(finish(), "record a graph");
-    cudaGraphExec_t recording = nullptr;
-    check(cudaGraphInstantiate(&recording, graph.get(), 0), "prepare a graph");
-    return Recording(recording);
-  }
-
   int ordinal_;
-  std::string name_;
-  std::string shortfall_;
-  bool overlaps_ = false;  // in graphs
+  DeviceInfo card_;
   Queue queue_;
   // Destroyed from the last up: each may use those above it.
   Stream stream_;
   std::unique_ptr<SideStream> side_;
   Buffer workspace_;
   Owner<cublasHandle_t, cublasDestroy> blas_;
-  std::unordered_map<int, Recording> recordings_;
+  std::unique_ptr<Graphs> graphs_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(int ordinal) {
-  auto backend = std::make_unique<CudaBackend>(ordinal);
-  backend->overlap_if_reliable();
-  return backend;
+std::unique_ptr<Backend> make_backend(int ordinal, const CudaOptions& options) {
+  return std::make_unique<CudaBackend>(ordinal, options);
 }
 
 }  // namespace moraine::cuda

@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "core/backend.h"
+#include "cuda/module.h"
 
 namespace moraine::cuda {
 
 // The back end on a GPU that is known to exist.
-std::unique_ptr<Backend> make_backend(int ordinal);
+std::unique_ptr<Backend> make_backend(int ordinal, const CudaOptions& options);
 
 }  // namespace moraine::cuda

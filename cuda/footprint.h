@@ -12,6 +12,11 @@ namespace moraine::cuda {
 inline constexpr uint64_t kContextBytes = 640 * kMiB;
 // VRAM that the driver takes later: graphs, kernels' local memory, and the rounding of allocations.
 inline constexpr uint64_t kLateDriverBytes = 256 * kMiB;
+// What is left free in its place on a card with a display, whose desktop takes more with each window.
+inline constexpr uint64_t kDisplayBytes = kGiB;
+// For each pinned page of 4 KiB, the driver keeps 8 bytes of VRAM on every GPU, and about 32 of RAM.
+inline uint64_t page_table_vram(uint64_t pinned) { return ceil_div<uint64_t>(pinned, 512); }
+inline uint64_t page_table_ram(uint64_t pinned) { return ceil_div<uint64_t>(pinned, 128); }
 // RAM for the driver and cuBLAS, and for each further GPU's context.
 inline constexpr uint64_t kHostBytes = 768 * kMiB, kFurtherHostBytes = 256 * kMiB;
 

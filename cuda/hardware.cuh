@@ -32,7 +32,7 @@ __device__ __forceinline__ int64_t nanoseconds() {
   return time;
 }
 
-// Waits until the kernel before has ended and its writes show, and then lets the one after start; see overlap.cu.
+// Waits until the kernel before has ended and its writes show, and then lets the one after start; see graphs.h.
 __device__ __forceinline__ void take_turn() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");

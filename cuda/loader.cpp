@@ -123,12 +123,14 @@ bool has_nvidia_hardware(const fs::path& root) {
          is_there(root / "usr/lib/wsl/lib/libcuda.so.1");
 }
 
-std::unique_ptr<Backend> open_cuda_backend(int ordinal) { return open_cuda_backend(ordinal, find_module()); }
+std::unique_ptr<Backend> open_cuda_backend(int ordinal, const CudaOptions& options) {
+  return open_cuda_backend(ordinal, find_module(), options);
+}
 
-std::unique_ptr<Backend> open_cuda_backend(int ordinal, const fs::path& module) {
+std::unique_ptr<Backend> open_cuda_backend(int ordinal, const fs::path& module, const CudaOptions& options) {
   auto* open = find_entry<decltype(moraine_open_cuda)>(module, "moraine_open_cuda");
   Message message{};
-  std::unique_ptr<Backend> backend(open(MORAINE_VERSION, ordinal, message.data(), message.size()));
+  std::unique_ptr<Backend> backend(open(MORAINE_VERSION, ordinal, options, message.data(), message.size()));
   if (backend == nullptr) throw Error(Fault::kDoesNotFit, message.data());
   return backend;
 }

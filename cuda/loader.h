@@ -14,12 +14,13 @@ bool has_nvidia_hardware(const std::filesystem::path& root = "/");
 
 // Opens a GPU through the module that $MORAINE_CUDA_MODULE names, else through the one beside the executable or in
 // ../lib/moraine. Throws Fault::kDoesNotFit with the cause and its fix.
-std::unique_ptr<Backend> open_cuda_backend(int ordinal);
+std::unique_ptr<Backend> open_cuda_backend(int ordinal, const CudaOptions& options = {});
 
 // The GPUs that CUDA sees, by ordinal: at least one. Found and thrown likewise.
 std::vector<CudaGpu> list_cuda_gpus();
 
 // Opens a GPU through the given module.
-std::unique_ptr<Backend> open_cuda_backend(int ordinal, const std::filesystem::path& module);
+std::unique_ptr<Backend> open_cuda_backend(int ordinal, const std::filesystem::path& module,
+                                           const CudaOptions& options = {});
 
 }  // namespace moraine

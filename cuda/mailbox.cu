@@ -120,28 +120,30 @@ struct AwaitReply {
   }
 
   __device__ __forceinline__ bool wait(uint32_t number) const {
-    // Each poll is a round trip over the link, so the heartbeat is read only now and then.
     constexpr int kPollsPerCheck = 256;
-    const int64_t patience = int64_t{mailbox.patience_ms} * 1000000;
+    // The clock is unspecified in code that was compiled for another card, so the polls are counted too. Each is a
+    // round trip over PCIe, of a microsecond or two.
+    const int64_t most_polls = int64_t{mailbox.patience_ms} * 1000;
+    const bool first_in_step = handoff->waited_in != number;
+    const int64_t earlier = first_in_step ? 0 : handoff->waited_nanoseconds;
     const int64_t begin = nanoseconds();
-    int64_t deadline = begin + patience;
-    uint32_t heartbeat = 0;
-    for (bool late = false;;) {
+    const int64_t deadline = begin + int64_t{mailbox.patience_ms} * 1000000 - earlier;
+    bool late = false;
+    for (int64_t polls = first_in_step ? 0 : handoff->polls;; polls += kPollsPerCheck) {
 #pragma unroll 1
       for (int poll = 0; poll < kPollsPerCheck; ++poll) {
         if (load_acquire(&slot->answered) != number) continue;
+        const int64_t end = nanoseconds();
         slot->waited_from = begin;
-        slot->waited_until = nanoseconds();
+        slot->waited_until = end;
+        handoff->waited_in = number;
+        handoff->waited_nanoseconds = earlier + end - begin;
+        handoff->polls = polls + poll;
         return true;
       }
-      if (const uint32_t beat = load_acquire(&mailbox.control->heartbeat); beat != heartbeat) {
-        heartbeat = beat;
-        deadline = nanoseconds() + patience;
-      } else if (late) {
-        break;
-      }
+      if (late) break;
       // One more look follows the deadline, in case it passed while this thread was preempted.
-      late = nanoseconds() > deadline;
+      late = nanoseconds() > deadline || polls > most_polls;
     }
     handoff->misses = 0;
     handoff->abandoned = number;

@@ -93,12 +93,13 @@ auto guarded(const char* version, char* message, size_t message_size, const Body
 }  // namespace
 }  // namespace moraine::cuda
 
-moraine::Backend* moraine_open_cuda(const char* version, int ordinal, char* message, size_t message_size) {
+moraine::Backend* moraine_open_cuda(const char* version, int ordinal, const moraine::CudaOptions& options,
+                                    char* message, size_t message_size) {
   using namespace moraine::cuda;
   return guarded(version, message, message_size, [&] {
     require_gpu(ordinal);
     load_kernels(ordinal);
-    return make_backend(ordinal).release();
+    return make_backend(ordinal, options).release();
   });
 }
 

@@ -10,6 +10,12 @@ struct CudaGpu {
   size_t total_bytes;
 };
 
+struct CudaOptions {
+  Launch launch = Launch::kOverlapped;  // the fastest to use, if the card and this build have it
+  // If given, a graph that cannot be recorded is run in a plainer way, and this hears why. Otherwise that is an error.
+  void (*warn)(const char* message) = nullptr;
+};
+
 }  // namespace moraine
 
 // The symbols that the CUDA module exports. A failure leaves one line in `message` that names the cause and its fix.
@@ -19,6 +25,7 @@ extern "C" {
 
 // Returns a new back end on GPU `ordinal`, or null.
 __attribute__((visibility("default"))) moraine::Backend* moraine_open_cuda(const char* version, int ordinal,
+                                                                           const moraine::CudaOptions& options,
                                                                            char* message, size_t message_size);
 
 // Describes up to `most` GPUs without opening them, and returns how many, or 0 on failure.

@@ -62,11 +62,6 @@ void add_reply(const Queue& queue, const Batch& batch, const Mailbox& mailbox, i
 // stamp.cu
 void stamp(const Queue& queue, int64_t* time);
 
-// overlap.cu
-bool can_overlap();
-// Records and runs some kernels that depend on each other, and tells whether their result is right.
-bool keeps_order(Backend& backend, const Queue& queue, int key);
-
 // sample.cu
 void sample(const Queue& queue, TokenId* tokens, Rows logits, const Draw* draws);
 size_t sample_scratch(const OpLimits& limits);

@@ -3,6 +3,7 @@
 #include <cublas_v2.h>
 #include <cuda_runtime.h>
 
+#include <memory>
 #include <vector>
 
 #include "core/portable.h"
@@ -13,6 +14,18 @@ namespace moraine::cuda {
 // Throw an Error that says what failed.
 void check(cudaError_t status, const char* action);
 void check(cublasStatus_t status, const char* action);
+
+template <auto kDestroy>
+struct Destroy {
+  template <class Handle>
+  void operator()(Handle handle) const {
+    kDestroy(handle);
+  }
+};
+
+// Owns one of CUDA's handles.
+template <class Handle, auto kDestroy>
+using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 
 // Every kernel of the module, filled in as the module is loaded.
 std::vector<const void*>& all_kernels();
@@ -44,6 +57,10 @@ struct Handoff {
   int32_t misses;      // of the last post; 0 once its wait has given up
   uint32_t abandoned;  // as Mailbox::Control::abandoned
   uint32_t arrivals;   // blocks of a post that have written their part; 0 between posts
+  // What the waits of step number `waited_in` have taken so far.
+  uint32_t waited_in;
+  int64_t waited_nanoseconds;
+  int64_t polls;
 };
 
 struct Queue {
@@ -52,7 +69,8 @@ struct Queue {
   int multiprocessors = 0;
   Scratch scratch;
   Handoff* handoff = nullptr;
-  bool overlaps = false;  // whether a kernel may start before the one ahead of it has ended
+  bool has_watchdog = false;  // as in DeviceInfo
+  bool overlaps = false;      // whether a kernel may start before the one ahead of it has ended
 };
 
 }  // namespace moraine::cuda

@@ -36,4 +36,19 @@ inline std::vector<Stretch> stretches_of(const Batch& batch) {
   return stretches;
 }
 
+// The same rows in stretches of at most `most_rows` each. A sequence that is longer is cut into runs of its tokens.
+inline std::vector<Stretch> cut(const Stretch& whole, int most_rows) {
+  std::vector<Stretch> parts;
+  const int sequences = std::max(most_rows / whole.tokens, 1);
+  const int tokens = std::min(most_rows, whole.tokens);
+  for (int sequence = 0; sequence < whole.count; sequence += sequences) {
+    for (int token = 0; token < whole.tokens; token += tokens) {
+      const int length = std::min(tokens, whole.tokens - token);
+      parts.push_back({whole.first_row + sequence * whole.tokens + token, std::min(sequences, whole.count - sequence),
+                       length, whole.last_position - (whole.tokens - token - length)});
+    }
+  }
+  return parts;
+}
+
 }  // namespace moraine::cuda

@@ -8,8 +8,8 @@
 #include "cpu/bandwidth.h"
 #include "cpu/cpu_backend.h"
 #include "cpu/emulated_backend.h"
-#include "cuda/footprint.h"
 #include "cuda/loader.h"
+#include "engine/self_test/tested_gpu.h"
 #include "io/disk_probe.h"
 #include "tiers/disk_folder.h"
 
@@ -51,8 +51,9 @@ std::string disk_key(const ModelFiles& model) { return "file system " + file_sys
 
 }  // namespace
 
-Devices::Devices(const Config& config, EmulatorFactory emulator)
+Devices::Devices(const Config& config, SelfTestScope scope, EmulatorFactory emulator)
     : config_(config),
+      scope_(std::move(scope)),
       emulator_(std::move(emulator)),
       processors_(probe_processors()),
       kernels_(cpu::select_kernels(config.cpu.isa)),
@@ -99,11 +100,15 @@ bool Devices::open(int place) {
   Machine::Gpu* gpu = gpu_at(place);
   if (gpu == nullptr) return false;
   try {
-    backend = open_cuda_backend(gpu->ordinal);
+    TestedGpu tested = open_tested_gpu(gpu->ordinal, config_.gpu, scope_);
+    backend = std::move(tested.backend);
     const DeviceInfo info = backend->info();
-    if (!info.shortfall.empty()) log::warning("GPU {}: {}", gpu->ordinal, info.shortfall);
+    for (const std::string& warning : {tested.fallback, info.shortfall}) {
+      if (!warning.empty()) log::warning("GPU {}: {}", gpu->ordinal, warning);
+    }
     gpu->memory = info.free_bytes;
-    gpu->driver_reserve = cuda::kLateDriverBytes;
+    gpu->driver_reserve = late_reserve(info.has_display);
+    gpu->pin_refusal = info.pin_refusal;
     gpu->workspace_bytes = [opened = backend.get()](const OpLimits& limits) { return opened->workspace_bytes(limits); };
     recall(gpu->link, link_key(*gpu));
   } catch (const Error& error) {

@@ -6,6 +6,7 @@
 #include "cpu/team.h"
 #include "engine/emulator_factory.h"
 #include "engine/plan/machine.h"
+#include "engine/self_test/scope.h"
 #include "io/model_files.h"
 #include "io/processors.h"
 #include "io/rate_memory.h"
@@ -13,11 +14,11 @@
 namespace moraine {
 
 // This machine, probed, with the processors and the device that the settings ask for, opened. A GPU that cannot be
-// opened is a fault in machine(), on which no plan succeeds.
+// opened, or that fails its self-test, is a fault in machine(), on which no plan succeeds.
 class Devices {
  public:
   // `emulator`, if given, makes the emulated device that the settings ask for.
-  explicit Devices(const Config& config, EmulatorFactory emulator = {});
+  Devices(const Config& config, SelfTestScope scope, EmulatorFactory emulator = {});
 
   // Its rates are remembered ones, or else assumed.
   Machine& machine() { return machine_; }
@@ -56,6 +57,7 @@ class Devices {
   std::string link_key(const Machine::Gpu& gpu) const;
 
   Config config_;
+  SelfTestScope scope_;
   EmulatorFactory emulator_;
   Processors processors_;
   const cpu::Kernels& kernels_;

@@ -25,13 +25,14 @@ struct Engine::Parts {
         model(config.model.path),
         outline(outline_of(model)),
         text(model, config.model.chat_template),
-        devices(config, std::move(emulator)) {
+        devices(config, scope_of(model, config), std::move(emulator)) {
     // Measuring would take a small model longer to start than loading does, and more memory.
     if (outline.dense_bytes + outline.expert_bytes() >= 2 * kGiB) {
       devices.learn_host_rate();
       devices.learn_disk_rate(model.files);
     }
-    plan_and_load(outline, devices, config, [&](const Plan& plan) { placed.emplace(model, devices, config, plan); });
+    plan_and_load(outline, devices, config,
+                  [&](const Plan& plan, KeptCopy& kept) { placed.emplace(model, devices, config, plan, kept); });
 
     const Plan& plan = placed->plan;
     info = {.model_name = model.files.name(),
@@ -104,7 +105,12 @@ EngineStatus Engine::status() const {
           .all = all,
           .running = counts.running,
           .queued = counts.queued,
-          .fault = counts.fault};
+          .fault = counts.fault,
+          .device_lost = counts.device_lost};
+}
+
+void Engine::on_device_lost(std::function<void()> listener) {
+  parts_->placed->loop.on_device_lost(std::move(listener));
 }
 
 CancelFlag Engine::submit(GenerationRequest request, GenerationSink sink) {

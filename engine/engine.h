@@ -26,7 +26,7 @@ struct EngineInfo {
   DeviceKind device = DeviceKind::kCpu;
   std::string device_name;
   std::string isa;
-  std::string expert_mode;  // "pinned", "mmap" or "cached"
+  std::string expert_mode;  // "pinned", "unpinned", "mmap" or "cached"
   std::string disk_io;      // "io_uring", "threads", or "none" without a disk tier
   int threads = 0;
   int context = 0;
@@ -54,7 +54,8 @@ struct EngineStatus {
   Balance all;  // with the bytes that moved while idle
   int running = 0;
   int queued = 0;
-  std::string fault;  // set once the device has failed for good
+  std::string fault;         // set once no step can succeed
+  bool device_lost = false;  // the fault is a GPU's, and lasts until the process ends
 };
 
 // What this machine allows, as measured just now. Rates are bytes a second.
@@ -82,6 +83,9 @@ class Engine {
   const Tokenizer& tokenizer() const;
   // Throws Fault::kBadInput, with the reason, if the model has no template that can be used.
   const ChatTemplate& chat_template() const;
+
+  // `listener` is called on the engine's thread, once a GPU is lost and the requests have been failed.
+  void on_device_lost(std::function<void()> listener);
 
   // Queues a request, which `sink` then hears of up to exactly one event with `finish`. Throws ContextOverflow,
   // QueueFull, or Fault::kBadInput for an empty prompt or a token id out of range.

@@ -16,7 +16,6 @@ void announce(const Plan& plan) {
 // An error does not tell which memory ran out, so both shrink. The first step is small, for a figure that was slightly
 // off, and later ones halve the plan. The memories are probed again too, which catches another process's large bite.
 void shrink(Devices& devices, const Plan& failed, int step) {
-  devices.reopen();
   Machine& machine = devices.machine();
   const auto less = [step](const Plan::Budget& budget) {
     return budget.used() - ((budget.used() - budget.dense) >> std::max(5 - step, 1));
@@ -65,21 +64,28 @@ Plan plan_here(const ModelOutline& model, Devices& devices, const Config& config
 }
 
 void plan_and_load(const ModelOutline& model, Devices& devices, Config config,
-                   const std::function<void(const Plan&)>& load) {
+                   const std::function<void(const Plan&, KeptCopy&)>& load) {
   std::string failure;
+  KeptCopy kept;
+  const auto reopen = [&] {
+    devices.reopen();
+    if (kept) devices.machine().host.memory += kept->memory().size();  // The next plan uses it, or frees it.
+  };
   for (int shrinks = 0;;) {
     const Plan plan = plan_after(failure, model, devices, config);
     announce(plan);
+    if (!is_copy(plan.experts.host)) kept.reset();
     try {
-      return load(plan);
+      return load(plan, kept);
     } catch (const DiskUnusable& error) {
-      devices.reopen();
+      reopen();
       devices.machine().disk.fault = error.what();
     } catch (const Error& error) {
       if (error.fault() != Fault::kDoesNotFit || shrinks == kMostShrinks) throw;
       failure = error.what();
       log::warning("{}; planning again with less memory", failure);
       fix_shares(config, plan);
+      reopen();
       shrink(devices, plan, shrinks++);
     }
   }

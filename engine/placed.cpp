@@ -1,5 +1,6 @@
 #include "engine/placed.h"
 
+#include "core/progress.h"
 #include "engine/kv_root.h"
 #include "io/file_change.h"
 #include "io/user_folders.h"
@@ -31,37 +32,49 @@ std::unique_ptr<DiskStore> open_disk(const ModelFile& model, const Plan& plan, c
   return disk;
 }
 
-std::unique_ptr<RoutedExperts> load_experts(const ModelFile& model, Devices& devices, const Plan& plan,
-                                            const BlockKey& key, Recorder& recorder) {
-  ExpertDevices used{devices.backend(), {}, devices.team(), devices.kernels(), recorder};
-  for (const int place : plan.further_in_use()) used.further.push_back(&devices.backend(place));
-  return RoutedExperts::load(model.weights.expert_layers(), plan.experts, used, plan.limits,
-                             cache_folder() / "experts" / key.hex());
+std::vector<Backend*> backends_in_use(Devices& devices, const Plan& plan) {
+  std::vector<Backend*> backends{&devices.backend()};
+  for (const int place : plan.further_in_use()) backends.push_back(&devices.backend(place));
+  return backends;
+}
+
+std::unique_ptr<RoutedExperts> reserve_experts(const ModelFile& model, Devices& devices, const Plan& plan,
+                                               const BlockKey& key, Recorder& recorder) {
+  const std::vector<Backend*> backends = backends_in_use(devices, plan);
+  const ExpertDevices used{
+      *backends.front(), {backends.begin() + 1, backends.end()}, devices.team(), devices.kernels(), recorder};
+  return RoutedExperts::reserve(model.weights.expert_layers(), plan.experts, used, plan.limits,
+                                cache_folder() / "experts" / key.hex());
 }
 
 }  // namespace
 
-Placed::Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned)
+Placed::Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned, KeptCopy& kept)
     : plan(std::move(planned)),
       key(model_key(model.files)),
       root(kv_root(key, plan.format)),
       disk(open_disk(model, plan, config, root)),
-      progress(std::in_place, "loading",
-               model.weights.dense_bytes() + RoutedExperts::load_bytes(model.weights.expert_layers(), plan.experts)),
-      dense(model.weights.load(devices.backend())),
       recorder(devices.backend(), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
       profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),
       kv(devices.backend(), plan.format, plan.kv, root, disk.get(), recorder),
-      experts(load_experts(model, devices, plan, key, recorder)),
+      experts(reserve_experts(model, devices, plan, key, recorder)),
       runner(devices.backend(), *model.model, *experts, kv.view, recorder, plan.limits),
-      loop(runner, kv.store, recorder, profiler,
+      loop(runner, backends_in_use(devices, plan), kv.store, recorder, profiler,
            {plan.kv.slots, plan.kv.near_blocks(), plan.format.tokens(), plan.limits.rows, busy_rows(plan),
             static_cast<int>(plan.kv.longest_context(plan.format) / plan.format.tokens())},
            kQueueLimit) {
-  progress.reset();
-  for (const Gguf& shard : model.files.shards()) check_unchanged(*shard.file);
   devices.backend().reserve(plan.limits);
+  read_weights(model, devices.backend(), kept);
   loop.run_between_steps([&] { warm_up(devices); });
+}
+
+// The dense weights take the last of the VRAM.
+void Placed::read_weights(ModelFile& model, Backend& backend, KeptCopy& kept) {
+  const uint64_t expert_bytes = kept ? 0 : RoutedExperts::load_bytes(model.weights.expert_layers(), plan.experts);
+  const LoadProgress progress("loading", model.weights.dense_bytes() + expert_bytes);
+  dense = model.weights.load(backend);
+  experts->load(&kept);
+  for (const Gguf& shard : model.files.shards()) check_unchanged(*shard.file);
 }
 
 // A GPU runs its largest shapes now, so that whatever its libraries take on first use is taken before serving.

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
-#include "core/progress.h"
 #include "engine/loading.h"
 #include "engine/schedule/step_loop.h"
 #include "experts/routed_experts.h"
@@ -11,17 +9,17 @@
 
 namespace moraine {
 
-// All that follows from one plan, loaded and warmed up. The members are in the order of loading.
+// All that follows from one plan, loaded and warmed up. The members take all of the plan's VRAM before any
+// weights are read, so that a plan which does not fit fails in a moment.
 struct Placed {
   static constexpr int kQueueLimit = 256;
 
-  Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned);
+  Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned, KeptCopy& kept);
 
   Plan plan;
   BlockKey key;
   BlockKey root;
   std::unique_ptr<DiskStore> disk;
-  std::optional<LoadProgress> progress;
   Buffer dense;
   Recorder recorder;
   Profiler profiler;
@@ -31,6 +29,7 @@ struct Placed {
   StepLoop loop;
 
  private:
+  void read_weights(ModelFile& model, Backend& backend, KeptCopy& kept);
   void warm_up(Devices& devices);
 };
 

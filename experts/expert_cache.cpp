@@ -34,8 +34,8 @@ uint64_t ExpertCache::home_bytes(std::span<const ExpertLayer> layers) {
   return sizeof(int32_t) * (count_experts(layers) + Routes::kMaxExperts);
 }
 
-ExpertCache::ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, HostStore* store,
-                         int experts_per_token, std::filesystem::path hot_set)
+ExpertCache::ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, int experts_per_token,
+                         std::filesystem::path hot_set)
     : layers_(layers),
       hot_set_(std::move(hot_set)),
       policy_(make_policy(layers, gpus, experts_per_token, hot_set_)),
@@ -52,15 +52,21 @@ ExpertCache::ExpertCache(std::span<const ExpertLayer> layers, const std::vector<
     adapts_ |= !policy_.occupants(l).empty() && policy_.occupants(l).size() < where_[l].size();
   }
   for (const auto& [backend, counts] : gpus) {
-    Holder& gpu = gpus_.emplace_back(Holder{backend, counts, GpuSlots(layers, counts, *backend)});
-    if (store != nullptr) gpu.sender.emplace(layers, *store, *backend);
-    fill(gpu, static_cast<int>(gpus_.size()) - 1, store != nullptr && store->mode() == HostMode::kPinned);
+    gpus_.push_back({backend, counts, GpuSlots(layers, counts, *backend)});
   }
 }
 
 ExpertCache::~ExpertCache() {
   finish_moves();
   remember();
+}
+
+void ExpertCache::fill(HostStore* store) {
+  for (int index = 0; index < std::ssize(gpus_); ++index) {
+    Holder& gpu = gpus_[index];
+    if (store != nullptr) gpu.sender.emplace(layers_, *store, *gpu.backend);
+    fill(gpu, index, store != nullptr && is_copy(store->mode()));
+  }
 }
 
 void ExpertCache::fill(Holder& gpu, int index, bool from_store) {

@@ -28,10 +28,13 @@ class ExpertCache {
   // What it takes on the first GPU, and again of pinned RAM, beyond its GpuSlots and senders.
   static uint64_t home_bytes(std::span<const ExpertLayer> layers);
 
-  // Without a `store` the GPUs hold every expert. `hot_set` names the file that remembers what is popular.
-  ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, HostStore* store,
-              int experts_per_token, std::filesystem::path hot_set);
+  // Takes the VRAM. `hot_set` names the file that remembers what is popular.
+  ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, int experts_per_token,
+              std::filesystem::path hot_set);
   ~ExpertCache();
+
+  // Brings in the first experts, before any step. Without a `store` the GPUs hold every expert.
+  void fill(HostStore* store);
 
   const GpuSlots& slots(int gpu) const { return gpus_[gpu].slots; }
   ExpertSender& sender() { return *gpus_.front().sender; }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "core/claim.h"
@@ -56,5 +57,22 @@ struct ExpertLayer {
     return total;
   }
 };
+
+// By layer, then by expert.
+using AddressTables = std::vector<std::vector<ExpertAddress>>;
+
+// `locate` gives the address of an Extent.
+template <class Locator>
+AddressTables address_tables(std::span<const ExpertLayer> layers, Locator locate) {
+  AddressTables tables;
+  for (const ExpertLayer& layer : layers) {
+    auto& table = tables.emplace_back();
+    for (int expert = 0; expert < layer.shape.count; ++expert) {
+      const auto [gate, up, down] = layer.extents(expert);
+      table.push_back({locate(gate), locate(up), locate(down)});
+    }
+  }
+  return tables;
+}
 
 }  // namespace moraine

@@ -33,12 +33,6 @@ std::array<Part, 3> parts_of(const ExpertLayer& layer, int expert, std::byte* sl
   return parts;
 }
 
-void await(const PendingRead& read, const std::function<void()>& progress) {
-  using namespace std::chrono_literals;
-  for (auto patience = 0ms; progress && !read.wait_for(patience); patience = 1ms) progress();
-  read.get();
-}
-
 }  // namespace
 
 HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::unique_ptr<IoQueue> queue)
@@ -64,8 +58,7 @@ HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::
 // there are few calls, the disk stays busy during each, and little is left to compute after the last read. The groups
 // do not depend on timing, and so neither does the rounding of their sum.
 void HostCache::with_experts(int layer, std::span<const int32_t> routes,
-                             const std::function<void(const ExpertAddress*)>& use,
-                             const std::function<void()>& progress) {
+                             const std::function<void(const ExpertAddress*)>& use) {
   Layer& cached = layers_[layer];
   {
     const std::lock_guard lock(policy_mutex_);
@@ -98,7 +91,7 @@ void HostCache::with_experts(int layer, std::span<const int32_t> routes,
 
     const size_t first = done;
     for (const size_t last = (done + started + 1) / 2; done < last; ++done) {
-      for (int matrix = 0; matrix < 3; ++matrix, reads.pop_front()) await(reads.front(), progress);
+      for (int matrix = 0; matrix < 3; ++matrix, reads.pop_front()) reads.front().get();
       ++disk_reads_;
       const std::lock_guard lock(policy_mutex_);
       if (misses[done].slot != kNoSlot) cached.policy.filled(misses[done]);

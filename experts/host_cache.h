@@ -16,8 +16,7 @@ class HostCache {
   // `layers` must outlive it. Throws Fault::kDoesNotFit if `budget` is below HostStore::least_cache_bytes().
   HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::unique_ptr<IoQueue> queue);
 
-  void with_experts(int layer, std::span<const int32_t> routes, const std::function<void(const ExpertAddress*)>& use,
-                    const std::function<void()>& progress);
+  void with_experts(int layer, std::span<const int32_t> routes, const std::function<void(const ExpertAddress*)>& use);
   void copy_out(int layer, std::span<const HostStore::Copy> copies, int threads = 1);
   uint64_t disk_reads() const { return disk_reads_; }
 

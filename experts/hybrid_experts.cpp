@@ -10,12 +10,10 @@ namespace {
 // Of a decode step's time on the link, what filling the cache may take. The rest is left for that step's own misses.
 constexpr double kUploadShare = 0.5;
 
-std::unique_ptr<HostStore> open_store(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
-                                      const ExpertDevices& devices) {
-  if (!placement.host) return nullptr;
-  return std::make_unique<HostStore>(layers, *placement.host, devices.backend, placement.host_cache_bytes,
-                                     &devices.team.topology());
-}
+// A decode step whose answers take this share of the device's patience gains nothing from being a graph, and the next
+// might be abandoned. So many are then run eagerly. Under a watchdog the first few are too, until their time is known.
+constexpr double kSlowStep = 0.25;
+constexpr int kEagerAfterSlowStep = 32, kEagerAtFirst = 4;
 
 std::vector<ExpertCache::Gpu> gpus_of(const ExpertPlacement& placement, const ExpertDevices& devices) {
   std::vector<ExpertCache::Gpu> gpus;
@@ -79,12 +77,11 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
     : layers_(layers),
       backend_(devices.backend),
       recorder_(devices.recorder),
-      paces_(placement.paces),
+      placement_(placement),
+      topology_(devices.team.topology()),
       per_token_(limits.experts_per_token),
       threads_(devices.team.size()),
-      gpus_(placement.slots.size()),
-      store_(open_store(layers, placement, devices)),
-      cache_(layers, gpus_of(placement, devices), store_.get(), per_token_, hot_set),
+      cache_(layers, gpus_of(placement, devices), per_token_, hot_set),
       device_memory_(backend_.allocate(device_bytes(layers, placement.piece_bytes))),
       host_memory_(backend_.allocate_mapped(host_bytes(layers))),
       device_carver_(device_memory_.get()),
@@ -93,26 +90,34 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       host_(host_carver_, layers),
       tables_(device_carver_, layers, placement.piece_bytes),
       stream_(layers, backend_, recorder_, tables_.staging, placement.piece_bytes),
-      model_(paces_, layers.front(), is_pinned()),
-      handler_(layers, store_.get(), cache_, devices, limits),
+      model_(placement.paces, layers.front(), false),
+      handler_(layers, store_, placement.host.has_value(), cache_, devices, limits),
+      eager_steps_(backend_.info().has_watchdog ? kEagerAtFirst : 0),
       server_(backend_, devices.team, limits, layers_that_post(layers, placement.slots.front()),
-              std::bind_front(&MissHandler::answer, &handler_)) {
-  for (int l = 0; l < std::ssize(layers) && is_pinned(); ++l) {
-    backend_.upload(tables_.sources[l], store_->pinned(l), sizeof(ExpertAddress) * layers[l].shape.count);
+              std::bind_front(&MissHandler::answer, &handler_)) {}
+
+void HybridExperts::load(KeptCopy* kept) {
+  if (placement_.host)
+    store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &topology_, kept);
+  cache_.fill(store_ ? &*store_ : nullptr);
+  model_ = MissModel(placement_.paces, layers_.front(), is_pinned());
+  for (int l = 0; l < std::ssize(layers_) && store_ && is_pinned(); ++l) {
+    backend_.upload(tables_.sources[l], store_->pinned(l), sizeof(ExpertAddress) * layers_[l].shape.count);
   }
   backend_.synchronize();
 }
 
 void HybridExperts::start_learning(double link) {
-  paces_.link = link;
-  model_ = MissModel(paces_, layers_.front(), is_pinned());
+  placement_.paces.link = link;
+  model_ = MissModel(placement_.paces, layers_.front(), is_pinned());
   learning_ = true;
 }
 
 void HybridExperts::begin_step(const ExpertStep& step) {
   step_ = step;
   started_ = Clock::now();
-  counts_ = {.gpu_hits = std::vector<uint64_t>(gpus_)};
+  counts_ = {.gpu_hits = std::vector<uint64_t>(placement_.slots.size())};
+  host_waited_ = false;
   stream_.reset();
 
   const bool adapts = learning_ && step.decodes && step.tokens > 0;
@@ -176,9 +181,17 @@ void HybridExperts::enqueue(const Batch& batch, int layer, Rows out, Rows x, Rou
     backend_.run_experts(out, x, routes, table);
   }
   if (meanwhile) meanwhile();
-  if (posts) backend_.add_reply(batch, server_.mailbox(), layer, out);
-  // A later op may make a library load a kernel. That waits for this GPU, while holding locks that the relay needs.
-  if (gpus_ > 1 && !step_.decodes) backend_.synchronize();
+  if (posts) add_reply(batch, layer, out);
+}
+
+// Waiting on the host also keeps a later op from making a library load a kernel meanwhile. That would wait for this
+// GPU, while holding locks that the relay needs.
+void HybridExperts::add_reply(const Batch& batch, int layer, Rows out) {
+  if (!backend_.recording()) {
+    host_waited_ = true;
+    recorder_.on_device(Activity::kAwaitHost, layers_[layer].block, [&] { server_.await(layer); });
+  }
+  backend_.add_reply(batch, server_.mailbox(), layer, out);
 }
 
 void HybridExperts::launched() {
@@ -201,7 +214,18 @@ ExpertCounts HybridExperts::end_step(bool succeeded) {
   const auto check_files = [&] {
     if (store_) store_->check_files();
   };
-  const std::exception_ptr failure = first_failure({[&] { server_.end(); }, finish_stream, check_files});
+  const auto check_patience = [&] {
+    if (step_.decodes && step_.tokens > 0) {
+      const bool slow = server_.abandoned() || server_.patience_used() > kSlowStep;
+      eager_steps_ = slow ? kEagerAfterSlowStep : std::max(eager_steps_ - 1, 0);
+    }
+    if (!server_.abandoned() || !succeeded) return;
+    if (host_waited_) fail(Fault::kInternal, "the device did not see an answer that the CPU had already given");
+    throw StepAbandoned(
+        fmt::format("the GPU stopped waiting for the CPU's experts after {} ms", server_.mailbox().patience_ms));
+  };
+  const std::exception_ptr failure =
+      first_failure({[&] { server_.end(); }, finish_stream, check_files, check_patience});
   cache_.end_step(succeeded && !failure);
   if (failure) std::rethrow_exception(failure);
   if (!succeeded) return {};

@@ -22,8 +22,10 @@ class HybridExperts final : public RoutedExperts {
   HybridExperts(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, const ExpertDevices& devices,
                 const OpLimits& limits, const std::filesystem::path& hot_set);
 
+  void load(KeptCopy* kept) override;
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
   void start_learning(double link) override;
+  bool may_replay() const override { return eager_steps_ == 0; }
   void begin_step(const ExpertStep& step) override;
   void enqueue(const Batch& batch, int layer, Rows out, Rows x, Routes routes,
                const std::function<void()>& meanwhile) override;
@@ -56,17 +58,18 @@ class HybridExperts final : public RoutedExperts {
   bool is_pinned() const { return host_mode() == HostMode::kPinned; }
   int tokens_in(int layer) const { return layer + 1 == std::ssize(layers_) ? step_.last_tokens : step_.tokens; }
   void plan_stream();
+  void add_reply(const Batch& batch, int layer, Rows out);
   void record(int layer);
   void learn();
 
   std::span<const ExpertLayer> layers_;
   Backend& backend_;
   Recorder& recorder_;
-  ExpertPaces paces_;
+  ExpertPlacement placement_;
+  const cpu::Topology& topology_;
   int per_token_;
   int threads_;
-  size_t gpus_;
-  std::unique_ptr<HostStore> store_;
+  std::optional<HostStore> store_;
   ExpertCache cache_;
   Buffer device_memory_;
   Buffer host_memory_;
@@ -85,6 +88,8 @@ class HybridExperts final : public RoutedExperts {
   DiskReads disk_reads_;
   Clock::time_point started_;
   double decode_seconds_ = 0.01;  // of the last such step
+  int eager_steps_;               // decode steps to come that are not to be replayed
+  bool host_waited_ = false;      // in this step, in the device's place
 
   MailboxServer server_;  // last, so that its thread ends first
 };

@@ -28,9 +28,14 @@ class CpuExperts final : public UnsharedExperts {
  public:
   CpuExperts(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, const ExpertDevices& devices,
              const OpLimits& limits)
-      : UnsharedExperts(layers, devices.backend, limits), recorder_(devices.recorder) {
-    if (!placement.host) return;
-    store_.emplace(layers, *placement.host, backend_, placement.host_cache_bytes, &devices.team.topology());
+      : UnsharedExperts(layers, devices.backend, limits),
+        recorder_(devices.recorder),
+        placement_(placement),
+        topology_(devices.team.topology()) {}
+
+  void load(KeptCopy* kept) override {
+    if (placement_.host)
+      store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &topology_, kept);
   }
 
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
@@ -42,7 +47,7 @@ class CpuExperts final : public UnsharedExperts {
       table.addresses = addresses;
       backend_.run_experts(out, x, routes, table);
     };
-    compute_from(store_.value(), recorder_, layer, {routes.experts, x.count * per_token_}, std::cref(use), {});
+    compute_from(store_.value(), recorder_, layer, {routes.experts, x.count * per_token_}, std::cref(use));
     if (meanwhile) meanwhile();
   }
 
@@ -53,6 +58,8 @@ class CpuExperts final : public UnsharedExperts {
 
  private:
   Recorder& recorder_;
+  ExpertPlacement placement_;
+  const cpu::Topology& topology_;
   std::optional<HostStore> store_;
   DiskReads disk_reads_;
 };
@@ -62,11 +69,13 @@ class ResidentExperts final : public UnsharedExperts {
  public:
   ResidentExperts(std::span<const ExpertLayer> layers, std::span<const int> counts, Backend& backend,
                   const OpLimits& limits)
-      : UnsharedExperts(layers, backend, limits), slots_(layers, counts, backend) {
+      : UnsharedExperts(layers, backend, limits), slots_(layers, counts, backend) {}
+
+  void load(KeptCopy* /*kept*/) override {
     std::vector<int> all(Routes::kMaxExperts);
     std::iota(all.begin(), all.end(), 0);
     std::vector<std::span<const int>> occupants;
-    for (const int count : counts) occupants.emplace_back(all.data(), count);
+    for (const ExpertLayer& layer : layers_) occupants.emplace_back(all.data(), layer.shape.count);
     slots_.load(occupants);
   }
 
@@ -96,13 +105,12 @@ RoutedExperts::Scratch RoutedExperts::scratch(std::span<const ExpertLayer> layer
 }
 
 uint64_t RoutedExperts::load_bytes(std::span<const ExpertLayer> layers, const ExpertPlacement& placement) {
-  return placement.host == HostMode::kPinned ? HostStore::pinned_bytes(layers)
-                                             : slot_bytes(layers, placement.held(layers.size()));
+  return is_copy(placement.host) ? ExpertCopy::bytes_for(layers) : slot_bytes(layers, placement.held(layers.size()));
 }
 
-std::unique_ptr<RoutedExperts> RoutedExperts::load(std::span<const ExpertLayer> layers,
-                                                   const ExpertPlacement& placement, const ExpertDevices& devices,
-                                                   const OpLimits& limits, const std::filesystem::path& hot_set) {
+std::unique_ptr<RoutedExperts> RoutedExperts::reserve(std::span<const ExpertLayer> layers,
+                                                      const ExpertPlacement& placement, const ExpertDevices& devices,
+                                                      const OpLimits& limits, const std::filesystem::path& hot_set) {
   if (placement.is_hybrid()) return std::make_unique<HybridExperts>(layers, placement, devices, limits, hot_set);
   if (placement.slots.empty() || layers.empty())
     return std::make_unique<CpuExperts>(layers, placement, devices, limits);

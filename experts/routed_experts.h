@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "core/error.h"
 #include "core/recorder.h"
 #include "cpu/kernels.h"
 #include "cpu/team.h"
@@ -26,6 +27,13 @@ struct ExpertStep {
   bool rehearses = false;  // only its shapes matter, so experts outside the first GPU are left out; never a replay
 };
 
+// The device stopped waiting for the host in a replayed step, whose results are therefore wrong. Nothing is broken: the
+// step is to be run again, and will not be replayed.
+class StepAbandoned : public Error {
+ public:
+  explicit StepAbandoned(const std::string& cause) : Error(Fault::kInternal, cause) {}
+};
+
 // A model's routed experts, wherever they live.
 class RoutedExperts {
  public:
@@ -40,17 +48,24 @@ class RoutedExperts {
   // What loading reads from the model's files.
   static uint64_t load_bytes(std::span<const ExpertLayer> layers, const ExpertPlacement& placement);
 
+  // Takes all the device memory that they need, and reads nothing, so that a plan which does not fit fails at once.
   // `hot_set` names the file in which a cache remembers its popular experts, if any. `layers` outlives the result.
-  static std::unique_ptr<RoutedExperts> load(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
-                                             const ExpertDevices& devices, const OpLimits& limits,
-                                             const std::filesystem::path& hot_set);
+  static std::unique_ptr<RoutedExperts> reserve(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
+                                                const ExpertDevices& devices, const OpLimits& limits,
+                                                const std::filesystem::path& hot_set);
 
   virtual ~RoutedExperts() = default;
+
+  // Reads the experts, once and before any step. See HostStore for `kept`, which may be null.
+  virtual void load(KeptCopy* kept) = 0;
 
   virtual std::optional<HostMode> host_mode() const = 0;
 
   // Ends the warm-up, whose steps teach nothing about routing or speed. `link` is its rate in bytes a second.
   virtual void start_learning(double /*link*/) {}
+
+  // Whether the next decode step may be a replay, in which the device has to wait for the host.
+  virtual bool may_replay() const { return true; }
 
   // A step calls begin_step(), enqueue() for every layer in order unless it is a replay, and launched(). Then, once the
   // device has drained and even if any of those threw, end_step(), which throws if the step's results are wrong.

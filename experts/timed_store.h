@@ -12,7 +12,7 @@ struct Computed {
 
 // HostStore::with_experts for the CPU, on record.
 Computed compute_from(HostStore& store, Recorder& recorder, int layer, std::span<const int32_t> routes,
-                      const std::function<void(const ExpertAddress*)>& use, const std::function<void()>& progress);
+                      const std::function<void(const ExpertAddress*)>& use);
 
 class DiskReads {
  public:

@@ -37,6 +37,7 @@ struct Config {
     std::optional<std::vector<int>> devices;  // CUDA ordinals, or all kEmulated; an empty list is "none"
     Size memory;
     std::optional<double> link;  // bytes a second
+    std::string graphs = "auto";
     bool is_emulated() const { return devices && !devices->empty() && devices->front() == kEmulated; }
     bool operator==(const Gpu&) const = default;
   } gpu;

@@ -173,6 +173,9 @@ std::vector<ConfigKey> config_keys(Config& config) {
        size(gpu.memory)},
       {"gpu.link", "auto", R"(The host-to-GPU rate, such as "25GB/s". An emulated device is slowed to it.)",
        rate(gpu.link)},
+      {"gpu.graphs", "auto",
+       R"(CUDA graphs for decoding: "auto", "no-overlap" to run their kernels in turn, or "off".)",
+       choice(gpu.graphs, {"auto", "no-overlap", "off"})},
 
       {"cpu.threads", "auto", "Threads that compute.", count(cpu.threads, 4096)},
       {"cpu.isa", "auto", R"(The kernels' instruction set: "auto", "portable", "avx2", "avx512" or "amx".)",

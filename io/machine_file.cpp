@@ -48,6 +48,12 @@ class Section {
     return static_cast<int>(number);
   }
 
+  bool flag(std::string_view key) const {
+    const std::optional<bool> flag = table_->contains(key) ? table_->get(key)->value_exact<bool>() : false;
+    if (!flag) expect(key, "true or false");
+    return *flag;
+  }
+
  private:
   [[noreturn]] void expect(std::string_view key, std::string_view expected) const {
     const toml::node& value = *table_->get(key);
@@ -78,8 +84,8 @@ MachineFile read_machine_file(const std::filesystem::path& file) {
   machine.bandwidth = host.rate("bandwidth");
 
   const auto add_gpu = [&](const toml::node& node) {
-    const Section gpu(file, "gpu.", node, {"memory", "link"});
-    machine.gpus.push_back({gpu.size("memory"), gpu.rate("link")});
+    const Section gpu(file, "gpu.", node, {"memory", "link", "display"});
+    machine.gpus.push_back({gpu.size("memory"), gpu.rate("link"), gpu.flag("display")});
   };
   if (const toml::array* gpus = root["gpu"].as_array()) {
     for (const toml::node& gpu : *gpus) add_gpu(gpu);

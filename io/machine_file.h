@@ -12,6 +12,7 @@ struct MachineFile {
   struct Gpu {
     uint64_t memory = 0;
     std::optional<double> link;
+    bool display = false;
   };
 
   uint64_t memory = 0;

@@ -26,10 +26,6 @@ PendingRead::PendingRead(IoQueue& queue, const File& file, uint64_t offset, uint
 
 PendingRead::~PendingRead() { outcome_->future.wait(); }
 
-bool PendingRead::wait_for(std::chrono::milliseconds patience) const {
-  return outcome_->future.wait_for(patience) == std::future_status::ready;
-}
-
 std::span<const std::byte> PendingRead::get() const {
   const IoOutcome outcome = outcome_->future.get();
   if (outcome.error != 0) file_.cannot_read(outcome.error);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <span>
 
@@ -26,8 +25,6 @@ class PendingRead {
   PendingRead& operator=(const PendingRead&) = delete;
   ~PendingRead();  // waits, so that the memory is free afterwards
 
-  // Returns whether the read is over.
-  bool wait_for(std::chrono::milliseconds patience) const;
   // Waits for the bytes. A failed or short read is an Error that names the file.
   std::span<const std::byte> get() const;
 

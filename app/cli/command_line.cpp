@@ -12,6 +12,8 @@
 #include "app/sampling_limits.h"
 #include "core/ascii.h"
 #include "core/error.h"
+#include "core/log.h"
+#include "engine/self_test/tested_gpu.h"
 
 namespace moraine::cli {
 namespace {
@@ -300,6 +302,11 @@ int main(int argc, char** argv) {
   try {
     parse_and_run(argc, argv);
     return 0;
+  } catch (const RestartNeeded& cause) {
+    log::warning("{}; starting again, since only a new process can use that GPU", cause.what());
+    restart(argv);
+    print_error(fmt::format("cannot start again ({}): try --set gpu.graphs=off", system_message(errno)));
+    std::_Exit(static_cast<int>(Fault::kDoesNotFit));  // The driver's exit handlers could wait for the GPU.
   } catch (const Error& error) {
     print_error(error.what());
     return static_cast<int>(error.fault());

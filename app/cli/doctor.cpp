@@ -29,8 +29,8 @@ std::string as_json(const std::vector<Finding>& findings, bool ok) {
 std::string as_table(const std::vector<Finding>& findings, bool ok) {
   std::string text;
   for (const Finding& finding : findings) {
-    text += wrap(fmt::format("{:<9}{:<10}", name(finding.status), finding.check), finding.detail);
-    if (!finding.fix.empty()) text += wrap(fmt::format("{:<19}fix: ", ""), finding.fix);
+    text += wrap(fmt::format("{:<9}{:<11}", name(finding.status), finding.check), finding.detail);
+    if (!finding.fix.empty()) text += wrap(fmt::format("{:<20}fix: ", ""), finding.fix);
   }
   return text + (ok ? "\nNo faults. `moraine plan MODEL` shows whether a model fits.\n" : "");
 }

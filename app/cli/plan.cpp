@@ -83,7 +83,7 @@ void plan_command(const PlanOptions& options) {
     return show(file, machine, options.json,
                 [&](const ModelOutline& model) { return make_plan(model, machine, config); });
   }
-  Devices devices(config);
+  Devices devices(config, scope_of(file, config));
   devices.learn_host_rate();
   devices.recall_disk_rate(file.files);
   show(file, devices.machine(), options.json,

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 
 #include "core/error.h"
 #include "core/units.h"
@@ -78,6 +79,12 @@ SignalCatcher::SignalCatcher(std::initializer_list<int> signals) : caught_(share
 
 SignalCatcher::~SignalCatcher() {
   for (const int signal : signals_) handle(signal, exit_now);
+}
+
+void restart(char** argv) {
+  // By its real name, which becomes the process's.
+  std::error_code ignored;
+  execv(std::filesystem::read_symlink("/proc/self/exe", ignored).c_str(), argv);
 }
 
 void print(std::string_view text) {

@@ -45,8 +45,8 @@ Finding check_driver(const MachineView& view) {
 Finding check_gpu(const MachineView::Gpu& gpu, size_t ordinal) {
   const std::string check = fmt::format("gpu {}", ordinal);
   if (!gpu.fault.empty()) return from_error(check, gpu.fault, kUseTheCpu);
-  const std::string memory =
-      fmt::format("{}, {} of {} free", gpu.name, format_bytes(gpu.free), format_bytes(gpu.total));
+  const std::string memory = fmt::format("{}{}, {} of {} free", gpu.name, gpu.has_display ? " with a display" : "",
+                                         format_bytes(gpu.free), format_bytes(gpu.total));
   // A desktop and Moraine's own context take a little of any card.
   constexpr uint64_t kOrdinary = 2 * kGiB;
   const uint64_t taken = gpu.total - std::min(gpu.total, gpu.free);
@@ -57,6 +57,19 @@ Finding check_gpu(const MachineView::Gpu& gpu, size_t ordinal) {
           "find it with nvidia-smi and stop it, or choose another card with gpu.devices"};
 }
 
+Finding check_kernels(const MachineView::Gpu& gpu, size_t ordinal) {
+  const std::string check = fmt::format("kernels {}", ordinal);
+  if (!gpu.fallback.empty()) {
+    return {check, kFault, gpu.fallback,
+            fmt::format("update the NVIDIA driver, or accept that with gpu.graphs={}",
+                        gpu.launch == Launch::kEager ? "off" : "no-overlap")};
+  }
+  if (!gpu.shortfall.empty()) return from_error(check, gpu.shortfall, kUseTheCpu);
+  return {check, kOk,
+          fmt::format("every op and type agrees with the CPU, tested in {:.2f} s; {}", gpu.self_test_seconds,
+                      describe(gpu.launch))};
+}
+
 bool is_chosen(size_t ordinal, const Config& config) {
   return !config.gpu.devices || std::ranges::count(*config.gpu.devices, static_cast<int>(ordinal)) > 0;
 }
@@ -65,21 +78,24 @@ bool is_chosen(size_t ordinal, const Config& config) {
 Finding left_out(Finding finding) { return {std::move(finding.check), kOk, "not in gpu.devices; " + finding.detail}; }
 
 Finding check_pinning(const MachineView& view, const Config& config) {
-  bool checked = false, pins = true;
+  const MachineView::Gpu* worst = nullptr;
   for (size_t i = 0; i < view.gpus.size(); ++i) {
     if (!is_chosen(i, config) || !view.gpus[i].fault.empty()) continue;
-    checked = true;
-    pins = pins && view.gpus[i].pins;
+    if (worst == nullptr || worst->pin_refusal.empty()) worst = &view.gpus[i];
   }
-  if (!checked) return {"pinning", kOk, "not checked, with no GPU in use"};
-  if (pins) return {"pinning", kOk, "the GPU can read RAM in place"};
+  if (worst == nullptr) return {"pinning", kOk, "not checked, with no GPU in use"};
+  if (worst->pin_refusal.empty()) {
+    return {"pinning", kOk,
+            fmt::format("the GPU can read RAM in place; pinning {} took {} of VRAM", format_bytes(worst->pinned),
+                        format_bytes(worst->pinning_cost))};
+  }
+  const std::string refusal = fmt::format("the driver refuses to pin RAM ({})", worst->pin_refusal);
+  const std::string fix = "use Linux itself and not WSL, or another version of the NVIDIA driver";
   if (config.experts.mode == "mmap") {
-    return {"pinning", kWarning, "the driver refuses to pin RAM, so copies to and from kv.host are slow",
-            "raise the limit with `ulimit -l unlimited` (in Docker, --ulimit memlock=-1)"};
+    return {"pinning", kWarning, refusal + ", so copies to and from kv.host are slow", fix};
   }
-  return {"pinning", kFault, "the driver refuses to pin RAM, so experts would be mapped from the file instead",
-          "raise the limit with `ulimit -l unlimited` (in Docker, --ulimit memlock=-1); WSL does not allow it, so "
-          "there set experts.mode=mmap"};
+  return {"pinning", kFault, refusal + ", so prompts are slower and the CPU computes every miss of a decode step",
+          fix + "; or accept that with experts.mode=mmap"};
 }
 
 Finding check_isa(const MachineView& view) {
@@ -137,8 +153,11 @@ Finding check_port(const std::string& fault, const Config::Server& server) {
 std::vector<Finding> diagnose(const MachineView& view, const Config& config) {
   std::vector<Finding> findings = {check_driver(view)};
   for (size_t i = 0; i < view.gpus.size(); ++i) {
-    const Finding finding = check_gpu(view.gpus[i], i);
-    findings.push_back(is_chosen(i, config) ? finding : left_out(finding));
+    const auto add = [&](const Finding& finding) {
+      findings.push_back(is_chosen(i, config) ? finding : left_out(finding));
+    };
+    add(check_gpu(view.gpus[i], i));
+    if (view.gpus[i].fault.empty()) add(check_kernels(view.gpus[i], i));
   }
   findings.insert(findings.end(),
                   {check_pinning(view, config), check_cores(view), check_isa(view), check_memory(view.limits),

@@ -6,6 +6,7 @@
 #include "core/units.h"
 #include "cpu/kernels.h"
 #include "cuda/loader.h"
+#include "engine/self_test/tested_gpu.h"
 #include "io/async_uring.h"
 
 namespace moraine::doctor {
@@ -20,14 +21,29 @@ std::string fault_of(const std::function<void()>& trial) {
   }
 }
 
-MachineView::Gpu examine_gpu(int ordinal, const CudaGpu& listed) {
+// More than the 2 GB that some drivers take in one call, if the machine can spare it.
+void try_pinning(Backend& backend, MachineView::Gpu& gpu, uint64_t available) {
+  const size_t bytes = round_up(std::min(available / 4, 2 * kGiB + 64 * kMiB), 2 * kMiB);
+  const Buffer memory = allocate_pages(bytes);
+  const Pinning pinning = backend.pin({memory.get(), bytes}, {});
+  gpu.pin_refusal = pinning.refusal;
+  if (!pinning.registration) return;
+  gpu.pinned = bytes;
+  gpu.pinning_cost = gpu.free - std::min<uint64_t>(gpu.free, backend.info().free_bytes);
+}
+
+MachineView::Gpu examine_gpu(int ordinal, const CudaGpu& listed, const Config& config, const HostLimits& limits) {
   MachineView::Gpu gpu{listed.name, listed.total_bytes};
   gpu.fault = fault_of([&] {
-    constexpr size_t kTrial = 64 * kMiB;  // above the usual limit on locked memory
-    const auto backend = open_cuda_backend(ordinal);
-    gpu.free = backend->info().free_bytes;
-    const Buffer memory = allocate_pages(kTrial);
-    gpu.pins = backend->pin(memory.get(), kTrial) != nullptr;
+    const TestedGpu tested = open_tested_gpu(ordinal, config.gpu, whole_scope(config));
+    const DeviceInfo info = tested.backend->info();
+    gpu.free = info.free_bytes;
+    gpu.launch = info.launch;
+    gpu.self_test_seconds = tested.seconds;
+    gpu.fallback = tested.fallback;
+    gpu.shortfall = info.shortfall;
+    gpu.has_display = info.has_display;
+    try_pinning(*tested.backend, gpu, limits.available_memory);
   });
   return gpu;
 }
@@ -46,7 +62,7 @@ MachineView examine(const Config& config) {
   if (view.wants_gpu) {
     view.cuda_fault = fault_of([&] {
       for (const CudaGpu& gpu : list_cuda_gpus())
-        view.gpus.push_back(examine_gpu(static_cast<int>(view.gpus.size()), gpu));
+        view.gpus.push_back(examine_gpu(static_cast<int>(view.gpus.size()), gpu, config, view.limits));
       // Opening one that is not listed tells why it is not.
       for (const int ordinal : asked.value_or(std::vector<int>())) {
         if (ordinal >= std::ssize(view.gpus)) open_cuda_backend(ordinal);

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/backend.h"
 #include "io/config.h"
 #include "io/disk_probe.h"
 #include "io/processors.h"
@@ -15,8 +16,15 @@ struct MachineView {
     std::string name;
     uint64_t total = 0;
     uint64_t free = 0;
-    bool pins = true;
-    std::string fault;  // from opening it
+    std::string fault;  // from opening it, or from its self-test
+    Launch launch = Launch::kOverlapped;
+    double self_test_seconds = 0;
+    std::string fallback;   // as in TestedGpu
+    std::string shortfall;  // these three as in DeviceInfo
+    bool has_display = false;
+    std::string pin_refusal;
+    uint64_t pinned = 0;        // by the trial
+    uint64_t pinning_cost = 0;  // the VRAM that that took
   };
 
   bool wants_gpu = false;  // the settings name one, or leave it open on a machine with NVIDIA hardware
@@ -34,7 +42,7 @@ struct MachineView {
   std::string port_fault;
 };
 
-// Opens each GPU and listens on the server's port, for a moment each.
+// Opens and tests each GPU, and listens on the server's port, for a moment each.
 MachineView examine(const Config& config);
 
 }  // namespace moraine::doctor

@@ -42,10 +42,12 @@ void limit_memory(Machine::Gpu& gpu, uint64_t limit) {
 
 Rate assumed_host_bandwidth(int cores) { return {std::clamp(6e9 * cores, 12e9, 200e9)}; }
 
-Machine::Gpu idle_gpu(int ordinal, uint64_t memory) {
+uint64_t late_reserve(bool has_display) { return has_display ? cuda::kDisplayBytes : cuda::kLateDriverBytes; }
+
+Machine::Gpu idle_gpu(int ordinal, uint64_t memory, bool has_display) {
   return {.ordinal = ordinal,
           .memory = memory,
-          .driver_reserve = cuda::kContextBytes + cuda::kLateDriverBytes,
+          .driver_reserve = cuda::kContextBytes + late_reserve(has_display),
           .workspace_bytes = cuda::workspace_bound};
 }
 
@@ -56,7 +58,7 @@ Machine machine_from(const MachineFile& file, const Config& config) {
                   .bandwidth = given_or(file.bandwidth, assumed_host_bandwidth(file.cores))};
   if (config.cpu.isa != "auto") machine.host.isa = config.cpu.isa;
   for (const MachineFile::Gpu& gpu : file.gpus) {
-    machine.gpus.push_back(idle_gpu(static_cast<int>(machine.gpus.size()), gpu.memory));
+    machine.gpus.push_back(idle_gpu(static_cast<int>(machine.gpus.size()), gpu.memory, gpu.display));
     machine.gpus.back().link = given_or(gpu.link, {Machine::kAssumedLink});
   }
   machine.disk = {file.disk_free, given_or(file.disk_bandwidth, {Machine::kAssumedDisk})};

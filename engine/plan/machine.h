@@ -34,7 +34,8 @@ struct Machine {
     uint64_t driver_reserve = 0;  // of that, what the driver is still to take
     Rate link = {kAssumedLink};
     std::function<size_t(const OpLimits&)> workspace_bytes;
-    std::string fault;  // why it cannot be used
+    std::string fault;        // why it cannot be used
+    std::string pin_refusal;  // why it can pin no host memory
   };
   struct Disk {
     uint64_t free = 0;  // with what the KV folder's own files take
@@ -59,8 +60,11 @@ struct Machine {
 // A guess for a host whose memory was not measured.
 Rate assumed_host_bandwidth(int cores);
 
+// The VRAM that an open card must have free once a model is loaded.
+uint64_t late_reserve(bool has_display);
+
 // A card of this size that nothing has opened.
-Machine::Gpu idle_gpu(int ordinal, uint64_t memory);
+Machine::Gpu idle_gpu(int ordinal, uint64_t memory, bool has_display = false);
 
 Machine machine_from(const MachineFile& file, const Config& config);
 

@@ -113,6 +113,11 @@ class Annotator {
     } else if (plan_.experts.host == HostMode::kMmap && config_.experts.mode == "auto") {
       note("experts are mapped from the model file, as there is no room to pin a copy of them all");
     }
+    if (plan_.experts.host == HostMode::kUnpinned) {
+      const std::string& refusal = plan_.choice.gpus.front().pin_refusal;
+      warn("the GPU cannot pin the experts ({}): {}",
+           refusal.empty() ? "it has no VRAM to spare for their page tables" : refusal, kWithoutPinning);
+    }
     if (plan_.experts.host == HostMode::kCached && config_.experts.mode != "auto") {
       note("experts.mode has no effect, as experts.host is less than the experts: that memory is a cache of them");
     }

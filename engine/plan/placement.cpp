@@ -1,6 +1,7 @@
 #include "engine/plan/placement.h"
 
 #include "core/units.h"
+#include "cuda/footprint.h"
 #include "engine/plan/gpu_experts.h"
 #include "engine/plan/scratch.h"
 #include "experts/gpu_slots.h"
@@ -32,11 +33,26 @@ int automatic_parallel(const ModelOutline& model, const Plan& plan) {
   return static_cast<int>(std::clamp<uint64_t>(room / (state + 1), 1, kDefaultParallel));
 }
 
-// One try at a plan, with steps of one size.
+// A plan that would fit, were it not for the VRAM that pinning takes.
+struct NoRoomToPin : Error {
+  NoRoomToPin(const Error& cause, uint64_t bytes)
+      : Error(Fault::kDoesNotFit, fmt::format("{}, counting {} of VRAM for the driver's tables of pinned RAM",
+                                              cause.what(), format_bytes(cuda::page_table_vram(bytes)))),
+        pinned(bytes) {}
+  uint64_t pinned;
+};
+
+// One try at a plan, with steps of one size. Automatic sizes pin at most `most_pinned` bytes.
 class Attempt {
  public:
-  Attempt(const ModelOutline& model, const Machine& machine, const Config& config, Plan empty, int chunk, int sequences)
-      : model_(model), machine_(machine), config_(config), all_experts_(model.expert_bytes()), plan_(std::move(empty)) {
+  Attempt(const ModelOutline& model, const Machine& machine, const Config& config, Plan empty, int chunk, int sequences,
+          uint64_t most_pinned)
+      : model_(model),
+        machine_(machine),
+        config_(config),
+        all_experts_(model.expert_bytes()),
+        most_pinned_(most_pinned),
+        plan_(std::move(empty)) {
     const int context = config.model.context.value_or(std::min(model.shape.trained_context, kLongestContext));
     plan_.limits = limits_for(model, chunk, sequences, context);
     plan_.kv = {.slots = sequences, .context = context, .rows = plan_.limits.rows};
@@ -54,16 +70,21 @@ class Attempt {
     return scratch <= minus(primary().capacity, model_.dense_bytes) / 4;
   }
 
+  // What is pinned follows from what VRAM lacks, and takes VRAM in turn. So the memories are filled again until the
+  // allowance covers it, which one more round nearly always does.
   Plan finish() {
+    constexpr uint64_t kAllowanceUnit = 64 * kMiB;
     const Plan floor = plan_;
-    // VRAM gives up more than its share of experts only for tokens that nothing else can hold.
-    for (int64_t least_vram = 0;; plan_ = floor) {
-      if (plan_.device) fill_device(least_vram);
-      fill_host();
-      const int64_t missing = missing_blocks();
-      if (missing == 0) break;
-      if (!plan_.device || vram_kv_ || plan_.kv.vram_blocks < least_vram) refuse_context();
-      least_vram = plan_.kv.vram_blocks + missing;
+    fill();
+    for (uint64_t pinned = 0; (pinned = pinned_bytes(model_, plan_)) > plan_.pin_allowance;) {
+      plan_ = floor;
+      plan_.pin_allowance = round_up(pinned, kAllowanceUnit);
+      settle();
+      try {
+        fill();
+      } catch (const Error& error) {
+        throw NoRoomToPin(error, pinned);
+      }
     }
     KvSizes& kv = plan_.kv;
     kv.context = static_cast<int>(std::min<int64_t>(kv.context, kv.longest_context(plan_.format)));
@@ -74,6 +95,19 @@ class Attempt {
   }
 
  private:
+  void fill() {
+    const Plan floor = plan_;
+    // VRAM gives up more than its share of experts only for tokens that nothing else can hold.
+    for (int64_t least_vram = 0;; plan_ = floor) {
+      if (plan_.device) fill_device(least_vram);
+      fill_host();
+      const int64_t missing = missing_blocks();
+      if (missing == 0) break;
+      if (!plan_.device || vram_kv_ || plan_.kv.vram_blocks < least_vram) refuse_context();
+      least_vram = plan_.kv.vram_blocks + missing;
+    }
+  }
+
   Plan::Budget& primary() { return plan_.device ? *plan_.device : plan_.host; }
   const Machine::Gpu& gpu() const { return plan_.choice.gpus.front(); }
   uint64_t bytes_for(int64_t tokens) const { return ceil_div<int64_t>(tokens, plan_.format.tokens()) * block_bytes(); }
@@ -92,8 +126,11 @@ class Attempt {
     ++sizes.disk_blocks;
     return sizes.host_scratch(plan_.format) - before;
   }
+  uint64_t host_block_bytes() const {
+    return block_bytes() + index_bytes() + (plan_.pins() ? cuda::page_table_ram(block_bytes()) : 0);
+  }
   int host_blocks_in(uint64_t bytes) const {
-    return static_cast<int>(std::min<uint64_t>(bytes / (block_bytes() + index_bytes()), kMostBlocks));
+    return static_cast<int>(std::min<uint64_t>(bytes / host_block_bytes(), kMostBlocks));
   }
 
   // Brings the budgets in line with the sizes.
@@ -135,6 +172,10 @@ class Attempt {
     host_kv_ = explicit_size("kv.host", config_.kv.host, plan_.host, "RAM");
     host_experts_ = explicit_size("experts.host", config_.experts.host, plan_.host, "RAM");
     kv.host_blocks = host_kv_ ? blocks_in(*host_kv_) : kv.vram_blocks == 0 ? KvSizes::kLeastNearBlocks : 0;
+    if (plan_.device && !gpu().pin_refusal.empty() && kv.device_blocks() == 0) {
+      fail(Fault::kDoesNotFit, "with kv.vram at 0 the GPU must read its KV in pinned RAM, but it can pin none ({})",
+           gpu().pin_refusal);
+    }
 
     if (!machine_.disk.fault.empty() && config_.kv.disk.resolve(UINT32_MAX) > 0) {
       fail(Fault::kDoesNotFit, "kv.disk is set, but {}", machine_.disk.fault);
@@ -239,8 +280,12 @@ class Attempt {
       plan_.experts.host_cache_bytes = cached ? std::max(bytes, HostStore::least_cache_bytes(model_.layers)) : 0;
       settle();
     };
-    // The pinned store holds every expert. Of mapped ones, those that the GPUs lack are the ones that stay in RAM.
+    // A copy holds every expert. Of mapped ones, those that the GPUs lack are the ones that stay in RAM.
     hold(HostMode::kPinned, all_experts_);
+    const bool refused = plan_.device && !gpu().pin_refusal.empty();
+    if (refused || (config_.experts.mode == "auto" && pinned_bytes(model_, plan_) > most_pinned_)) {
+      hold(HostMode::kUnpinned, all_experts_);
+    }
     const uint64_t kv_beside = (plan_.device || host_kv_ ? 0 : useful_kv()) + bytes_on_host_alone();
     const bool fits = plan_.host.used() + kv_beside + headroom() <= plan_.host.capacity;
     const bool pin = !capped && (config_.experts.mode == "pinned" || (config_.experts.mode == "auto" && fits));
@@ -273,7 +318,7 @@ class Attempt {
     if (host_kv_) return 0;
     const int64_t disk = disk_kv_ ? plan_.kv.disk_blocks : automatic_disk_blocks(plan_.host.left());
     const int64_t needed = plan_.format.blocks_for(least_context_ + plan_.kv.rows) + 1;
-    return minus(needed, plan_.kv.vram_blocks + disk) * (block_bytes() + index_bytes());
+    return minus(needed, plan_.kv.vram_blocks + disk) * host_block_bytes();
   }
 
   // A small model's blocks are so small that their index, in RAM, can be the limit.
@@ -287,7 +332,7 @@ class Attempt {
   void size_host_kv(uint64_t mapped) {
     KvSizes& kv = plan_.kv;
     const int least = kv.host_blocks;
-    const uint64_t room = plan_.host.left() + least * (block_bytes() + index_bytes());
+    const uint64_t room = plan_.host.left() + least * host_block_bytes();
     const uint64_t spare = minus(room, mapped + headroom());
     uint64_t bytes = std::min(
         plan_.device ? std::min(spare / 4, std::max(kMostPinnedKv, bytes_for(kv.context))) : spare / 2, wanted_kv());
@@ -301,7 +346,8 @@ class Attempt {
                                                     ? std::min(spilled, host_blocks_in(spare))
                                                     : std::min(spilled - kv.disk_blocks, host_blocks_in(spare / 2)));
     }
-    kv.host_blocks = std::max(std::min(kv.host_blocks, blocks_in(machine_.host_kv_ceiling)), least);
+    const uint64_t pinnable = minus(most_pinned_, plan_.experts.host == HostMode::kPinned ? all_experts_ : 0);
+    kv.host_blocks = std::max(std::min(kv.host_blocks, blocks_in(std::min(machine_.host_kv_ceiling, pinnable))), least);
 
     const int most = host_blocks_in(room);
     while (kv.host_blocks < most && missing_blocks() > 0) {
@@ -314,14 +360,32 @@ class Attempt {
   const Machine& machine_;
   const Config& config_;
   const uint64_t all_experts_;
+  const uint64_t most_pinned_;
   int least_context_ = 0;
   std::optional<uint64_t> vram_kv_, host_kv_, disk_kv_, vram_experts_, host_experts_;  // the explicit sizes
   Plan plan_;
 };
 
+// Smaller and smaller steps, from `chunk` tokens down, until one fits. The refusal is that of the smallest.
+Plan fit_steps(const ModelOutline& model, const Machine& machine, const Config& config, const Plan& empty, int chunk,
+               uint64_t most_pinned) {
+  int sequences = config.server.parallel.value_or(automatic_parallel(model, empty));
+  while (true) {
+    Attempt attempt(model, machine, config, empty, chunk, sequences, most_pinned);
+    const bool shortest = chunk == kShortestChunk;
+    if (shortest && (config.server.parallel || sequences == 1)) return attempt.finish();
+    try {
+      if (shortest || attempt.is_lean()) return attempt.finish();
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kDoesNotFit) throw;
+    }
+    (shortest ? sequences : chunk) /= 2;
+  }
+}
+
 }  // namespace
 
-BlockFormat format_for(const ModelShape& shape, const Config& config) {
+DType kv_type_for(const ModelShape& shape, const Config& config) {
   const DType type = config.kv.type == "q8_0" ? DType::kQ8_0 : DType::kF16;
   std::vector<KvShape> all = shape.kv;
   all.insert(all.end(), shape.state.windows.begin(), shape.state.windows.end());
@@ -330,7 +394,11 @@ BlockFormat format_for(const ModelShape& shape, const Config& config) {
     bad_input(R"(kv.type = "{}" needs heads of a multiple of {} values, and this model's have {}: use "f16")",
               config.kv.type, info(type).block_weights, layer.head_size);
   }
-  return BlockFormat(shape.kv, type, BlockFormat::kDefaultTokens, shape.state);
+  return type;
+}
+
+BlockFormat format_for(const ModelShape& shape, const Config& config) {
+  return BlockFormat(shape.kv, kv_type_for(shape, config), BlockFormat::kDefaultTokens, shape.state);
 }
 
 Plan place(const ModelOutline& model, const Machine& machine, const Config& config) {
@@ -351,19 +419,15 @@ Plan place(const ModelOutline& model, const Machine& machine, const Config& conf
   }
   const bool streams = empty.choice.kind == DeviceKind::kCuda && expert_room < model.expert_bytes();
 
-  // Smaller and smaller steps, until one fits. The refusal is that of the smallest.
-  int chunk = streams ? kStreamedChunk : empty.device ? kDeviceChunk : kCpuChunk;
-  int sequences = config.server.parallel.value_or(automatic_parallel(model, empty));
-  while (true) {
-    Attempt attempt(model, machine, config, empty, chunk, sequences);
-    const bool shortest = chunk == kShortestChunk;
-    if (shortest && (config.server.parallel || sequences == 1)) return attempt.finish();
+  const int chunk = streams ? kStreamedChunk : empty.device ? kDeviceChunk : kCpuChunk;
+  // A card with no room for the page tables gets less and less pinned, until only what the settings demand is left.
+  for (uint64_t most_pinned = UINT64_MAX;;) {
     try {
-      if (shortest || attempt.is_lean()) return attempt.finish();
-    } catch (const Error& error) {
-      if (error.fault() != Fault::kDoesNotFit) throw;
+      return fit_steps(model, machine, config, empty, chunk, most_pinned);
+    } catch (const NoRoomToPin& refusal) {
+      if (refusal.pinned > most_pinned) throw;
+      most_pinned = refusal.pinned / 2;
     }
-    (shortest ? sequences : chunk) /= 2;
   }
 }
 

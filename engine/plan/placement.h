@@ -7,6 +7,8 @@ namespace moraine {
 inline constexpr int kLongestContext = 1 << 24;
 
 // Throws Fault::kBadInput if kv.type does not suit the model.
+// Both throw Fault::kBadInput if the model's heads cannot be stored as kv.type.
+DType kv_type_for(const ModelShape& shape, const Config& config);
 BlockFormat format_for(const ModelShape& shape, const Config& config);
 
 // A plan's sizes, without its predictions and notes. It reserves dense weights, worst-case scratch and explicit sizes,

@@ -39,6 +39,7 @@ struct Plan {
   Budget host;
   Budget disk;                   // `kv` is the disk tier's capacity, its index included
   uint64_t experts_on_disk = 0;  // left in the model's files, which `disk` does not count
+  uint64_t pin_allowance = 0;    // the pinned RAM for whose page tables each GPU's `scratch` has room
   Speeds predicted;
   std::vector<std::string> warnings;  // what the user may not expect
   std::vector<std::string> notes;
@@ -56,6 +57,8 @@ struct Plan {
     }
     return places;
   }
+  // Whether host memory is registered with a driver, which costs memory of its own.
+  bool pins() const { return choice.kind == DeviceKind::kCuda && choice.gpus.front().pin_refusal.empty(); }
   uint64_t kv_bytes_per_token() const { return format.bytes() / format.tokens(); }
 };
 

@@ -41,31 +41,38 @@ OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int con
           .selection_heads = shape.selecting.heads};
 }
 
+uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan) {
+  if (!plan.pins()) return 0;
+  const uint64_t experts = plan.experts.host == HostMode::kPinned ? ExpertCopy::bytes_for(model.layers) : 0;
+  return experts + plan.kv.host_blocks * plan.format.bytes();
+}
+
 uint64_t device_scratch(const ModelOutline& model, const Plan& plan) {
   const uint64_t bytes = StepRunner::device_bytes(model.shape, plan.limits) + plan.kv.device_scratch(plan.format) +
                          expert_scratch(model, plan).first_gpu;
   if (!plan.device) return bytes + cpu::workspace_bytes(plan.limits, plan.threads);
   const Machine::Gpu& gpu = plan.choice.gpus.front();
-  return bytes + gpu.workspace_bytes(plan.limits) + gpu.driver_reserve;
+  return bytes + gpu.workspace_bytes(plan.limits) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
 }
 
 uint64_t further_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu) {
   const ExpertPlacement two_gpus{.slots = {{}, {}}};
   return RoutedExperts::scratch(model.layers, two_gpus, plan.limits, plan.threads).further_gpu +
-         gpu.workspace_bytes(plan.limits) + gpu.driver_reserve;
+         gpu.workspace_bytes(plan.limits) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
 }
 
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
   uint64_t bytes = kProgramBytes + kThreadBytes * plan.threads + kBytesPerWord * model.shape.vocabulary +
                    Uploader::kStagingBytes + StepRunner::host_bytes(plan.limits) + plan.kv.host_scratch(plan.format);
   if (plan.choice.kind == DeviceKind::kCuda) {
-    bytes += cuda::kHostBytes + cuda::kFurtherHostBytes * plan.further_in_use().size();
+    bytes += cuda::kHostBytes + cuda::kFurtherHostBytes * plan.further_in_use().size() +
+             cuda::page_table_ram(pinned_bytes(model, plan));
   }
   bytes += expert_scratch(model, plan).host + Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
   // A cache whose budget is too small still needs somewhere to read into.
   bytes += plan.experts.host_cache_bytes - std::min(plan.experts.host_cache_bytes, plan.host.experts);
-  if (plan.experts.host == HostMode::kPinned) {
-    const uint64_t padded = HostStore::pinned_bytes(model.layers);
+  if (is_copy(plan.experts.host)) {
+    const uint64_t padded = ExpertCopy::bytes_for(model.layers);
     bytes += padded - std::min(padded, model.expert_bytes());
   }
   return bytes;

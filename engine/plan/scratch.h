@@ -13,4 +13,7 @@ uint64_t host_scratch(const ModelOutline& model, const Plan& plan);
 // What a further GPU takes besides its experts, if it holds any.
 uint64_t further_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu);
 
+// The experts and the KV tier that are registered with a GPU's driver. Small buffers are within the driver's reserves.
+uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan);
+
 }  // namespace moraine

@@ -5,12 +5,29 @@
 
 #include "core/clock.h"
 #include "core/log.h"
+#include "experts/routed_experts.h"
 
 namespace moraine {
+namespace {
 
-StepLoop::StepLoop(StepRunner& runner, KvStore& kv, Recorder& recorder, Profiler& profiler,
-                   const ScheduleLimits& limits, int queue_limit)
+// An error in a kernel is sticky: the driver fails every later call, and only a new process gets a working context.
+// Any other failure is thrown once.
+std::optional<std::string> sticky_error(Backend& device) {
+  if (!first_failure({[&] { device.synchronize(); }})) return std::nullopt;
+  try {
+    device.synchronize();
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+StepLoop::StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Recorder& recorder,
+                   Profiler& profiler, const ScheduleLimits& limits, int queue_limit)
     : runner_(runner),
+      devices_(std::move(devices)),
       kv_(kv),
       recorder_(recorder),
       profiler_(profiler),
@@ -45,6 +62,11 @@ StepLoop::Counts StepLoop::counts() const {
   return counts_;
 }
 
+void StepLoop::on_device_lost(std::function<void()> listener) {
+  const std::lock_guard lock(mutex_);
+  lost_listener_ = std::move(listener);
+}
+
 void StepLoop::run_between_steps(const std::function<void()>& task) {
   const auto job = std::make_shared<std::packaged_task<void()>>(task);
   std::future<void> done = job->get_future();
@@ -62,6 +84,7 @@ void StepLoop::work() {
     for (const auto& sequence : sequences_) {
       if (!open || *sequence->cancel_flag()) sequence->finish(FinishReason::kCancelled);
     }
+    if (lost_) fail_all();
     drop_finished();
     turn_ = {.serves = !sequences_.empty()};
     try {
@@ -79,7 +102,12 @@ void StepLoop::work() {
 }
 
 void StepLoop::recover(const std::exception& error) {
+  if (lost_) return;  // Only the KV tiers still work, and they give up the blocks that were in VRAM.
   log::error("a step failed, and with it the requests that were running: {}", error.what());
+  for (Backend* device : devices_) {
+    if (!lost_) lost_ = sticky_error(*device);
+  }
+  if (lost_) return fail_all();
   try {
     runner_.probe();
   } catch (const std::exception& lasting) {
@@ -89,6 +117,20 @@ void StepLoop::recover(const std::exception& error) {
   for (const auto& sequence : sequences_) {
     if (sequence->slot() && !sequence->finished()) sequence->finish(FinishReason::kFailed, error.what());
   }
+}
+
+// Once a device is lost, queued requests fail too, and so does each that arrives.
+void StepLoop::fail_all() {
+  const std::string cause = fmt::format("the GPU has failed: {}", lost_.value());
+  std::unique_lock lock(mutex_);
+  counts_.fault = cause;
+  counts_.device_lost = true;
+  const std::function<void()> listener = std::exchange(lost_listener_, nullptr);
+  lock.unlock();
+  for (const auto& sequence : sequences_) {
+    if (!sequence->finished()) sequence->finish(FinishReason::kFailed, cause);
+  }
+  if (listener) listener();
 }
 
 // Returns false once the loop is closing.
@@ -139,6 +181,9 @@ void StepLoop::step() {
   } catch (const BlockLost& lost) {
     log::warning("{}: recomputing it", lost.what());
     kv_.lose(chunks[0].slot, lost.index());
+  } catch (const StepAbandoned& abandoned) {
+    // Nothing was committed, and the store takes a recurrent state that the step has spoilt back to its last snapshot.
+    log::warning("{}: running that step again", abandoned.what());
   }
 }
 

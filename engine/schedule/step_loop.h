@@ -22,17 +22,21 @@ class StepLoop {
     ByTier<uint64_t> hit_tokens = {};
     ExpertCounts experts;
     RequestMeters requests;
-    std::string fault;  // set once the device has failed for good
+    std::string fault;  // these two as in EngineStatus
+    bool device_lost = false;
   };
 
-  StepLoop(StepRunner& runner, KvStore& kv, Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits,
-           int queue_limit);
+  // `devices` are all that steps use.
+  StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Recorder& recorder, Profiler& profiler,
+           const ScheduleLimits& limits, int queue_limit);
   // Cancels what is left, and finishes writing the disk tier.
   ~StepLoop();
 
   // Throws QueueFull.
   void submit(std::unique_ptr<Sequence> sequence);
   Counts counts() const;
+  // See Engine.
+  void on_device_lost(std::function<void()> listener);
 
   // Runs `task` on the loop's thread, between steps, and waits for it. Throws what it throws.
   void run_between_steps(const std::function<void()>& task);
@@ -45,11 +49,13 @@ class StepLoop {
   void run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks);
   void deliver(std::span<Sequence* const> stepping, std::span<const Chunk> chunks, const StepResult& result);
   void recover(const std::exception& error);
+  void fail_all();
   void vacate(Sequence& sequence);
   void drop_finished();
   void publish_counts();
 
   StepRunner& runner_;
+  const std::vector<Backend*> devices_;
   KvStore& kv_;
   Recorder& recorder_;
   Profiler& profiler_;
@@ -59,6 +65,7 @@ class StepLoop {
   // The loop's own.
   std::deque<std::unique_ptr<Sequence>> sequences_;  // oldest first
   std::vector<int> free_slots_;
+  std::optional<std::string> lost_;  // why a device is
   Turns turns_;
   Profiler::Turn turn_;
 
@@ -67,6 +74,7 @@ class StepLoop {
   std::vector<std::unique_ptr<Sequence>> arrivals_;
   std::vector<std::function<void()>> tasks_;
   Counts counts_;
+  std::function<void()> lost_listener_;
   bool closing_ = false;
 
   std::thread thread_;

@@ -186,7 +186,7 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const Sizes& sizes
   const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
     kv_.begin(sequences);
     experts_.begin_step(step);
-    if (sizes.decodes && !kv_.stages()) {
+    if (sizes.decodes && !kv_.stages() && (chunks.empty() || experts_.may_replay())) {
       recorder_.replay(sizes.rows, [&] { enqueue(sizes); });
     } else {
       enqueue(sizes);

@@ -32,8 +32,8 @@ struct StepResult {
   bool decoded = false;  // each row was a sequence's newest token
 };
 
-// Carries out steps on a device. A step of one token a sequence is replayed, unless it stages KV blocks; any other runs
-// eagerly.
+// Carries out steps on a device. A step of one token a sequence is replayed, unless it stages KV blocks or the
+// host is slow to answer; any other runs eagerly.
 class StepRunner {
  public:
   static size_t device_bytes(const ModelShape& shape, const OpLimits& limits);

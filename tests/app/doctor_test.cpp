@@ -37,9 +37,11 @@ TEST_F(Doctor, ChoosingAnotherCardClearsTheFaultsOfTheFirst) {
   view_.gpus[0].free = 12 * kGiB;
   EXPECT_EQ(finding("gpu 0").status, kWarning);
   view_.gpus[0].free = kGiB;
-  view_.gpus[0].pins = false;
+  view_.gpus[0].pin_refusal = "operation not supported";
+  view_.gpus[0].fallback = "it fails";
   EXPECT_EQ(finding("gpu 0").status, kFault);
   EXPECT_EQ(finding("pinning").status, kFault);
+  EXPECT_EQ(finding("kernels 0").status, kFault);
   config_.gpu.devices = {1};
   for (const Finding& found : diagnose(view_, config_)) EXPECT_EQ(found.status, kOk) << found.detail;
   EXPECT_THAT(finding("gpu 0").detail, HasSubstr("filled"));

@@ -18,6 +18,7 @@ target_compile_options(moraine_cuda_simulated PRIVATE
 target_link_options(moraine_cuda_simulated PRIVATE ${checks})
 set_target_properties(moraine_cuda_simulated PROPERTIES CXX_VISIBILITY_PRESET hidden)
 add_dependencies(ops_tests moraine_cuda_simulated)
+add_dependencies(engine_tests moraine_cuda_simulated)
 
 moraine_tests(cuda ${CMAKE_CURRENT_SOURCE_DIR} moraine_cuda_loader)
 target_sources(cuda_tests PRIVATE simulator/simt.cpp)

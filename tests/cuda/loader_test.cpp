@@ -1,8 +1,6 @@
 #include "cuda/loader.h"
 
-#include <cstdlib>
-
-#include "tests/cuda/simulated.h"
+#include "tests/cuda/simulated_driver.h"
 #include "tests/support/errors.h"
 #include "tests/support/paths.h"
 
@@ -32,24 +30,11 @@ TEST(Hardware, ContainersAndWslShowNoPciDevice) {
   }
 }
 
-class Loader : public testing::Test {
+class Loader : public SimulatedDriver {
  protected:
-  void SetUp() override { set("CUDA_VISIBLE_DEVICES", nullptr); }
-  void TearDown() override {
-    for (const char* name : changed_) unsetenv(name);
-  }
-
-  void set(const char* name, const char* value) {
-    changed_.push_back(name);
-    ASSERT_EQ(value != nullptr ? setenv(name, value, 1) : unsetenv(name), 0);
-  }
-
   static auto opening(int ordinal, const std::filesystem::path& module = simulated_module()) {
     return [=] { open_cuda_backend(ordinal, module); };
   }
-
- private:
-  std::vector<const char*> changed_;
 };
 
 TEST_F(Loader, TheEnvironmentNamesTheModuleAndTheSimulatorSaysWhatItIs) {
@@ -79,45 +64,6 @@ TEST_F(Loader, NamesAGpuThatIsAbsentOrHidden) {
   set("CUDA_VISIBLE_DEVICES", "");
   set("MORAINE_SIMULATED_FAULT", "no_device");
   EXPECT_THAT(opening(0), FailsWith(Fault::kDoesNotFit, "CUDA_VISIBLE_DEVICES"));
-}
-
-// Takes one row through two kernels, of which the second needs the first.
-float gather_twice(Backend& backend, bool replayed) {
-  constexpr int kWidth = 4;
-  const Buffer memory = backend.allocate_mapped(4 * kWidth * sizeof(float));
-  const Rows rows{reinterpret_cast<float*>(memory.get()), 4, kWidth};
-  const auto* zero = reinterpret_cast<const int32_t*>(rows.row(3));
-  rows.data[0] = 7;
-  const auto enqueue = [&] {
-    for (int i = 0; i < 2; ++i) backend.gather({rows.row(i + 1), 1, kWidth}, {rows.row(i), 1, kWidth}, zero);
-  };
-  replayed ? backend.replay(0, enqueue) : enqueue();
-  backend.synchronize();
-  return *rows.row(2);
-}
-
-TEST_F(Loader, KernelsOverlapOnlyInGraphsAndUnlessThatIsTurnedOff) {
-  set("MORAINE_CUDA_OVERLAP", nullptr);
-  const auto overlapping = open_cuda_backend(0, simulated_module());
-  EXPECT_EQ(overlapping->info().shortfall, "");
-  set("MORAINE_CUDA_OVERLAP", "0");
-  const auto plain = open_cuda_backend(0, simulated_module());
-
-  set("MORAINE_SIMULATED_FAULT", "no_overlap");
-  EXPECT_THAT([&] { gather_twice(*overlapping, true); }, FailsWith(Fault::kInternal, "launch a kernel"));
-  EXPECT_EQ(gather_twice(*overlapping, false), 7);
-  EXPECT_EQ(gather_twice(*plain, true), 7);
-}
-
-TEST_F(Loader, KernelsTakeTurnsWhereOverlappingFails) {
-  set("MORAINE_CUDA_OVERLAP", nullptr);
-  for (const auto& [fault, said] :
-       {std::pair{"no_overlap", ".*not permitted.*"}, {"no_waiting", ".*out of order.*"}, {"old_code", ""}}) {
-    set("MORAINE_SIMULATED_FAULT", fault);
-    const auto backend = open_cuda_backend(0, simulated_module());
-    EXPECT_THAT(backend->info().shortfall, testing::MatchesRegex(said));
-    EXPECT_EQ(gather_twice(*backend, true), 7) << fault;
-  }
 }
 
 }  // namespace

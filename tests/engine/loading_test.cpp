@@ -73,7 +73,7 @@ class Loading : public testing::Test {
 
   static Plan::Budget planned_device(const Config& config) {
     const ModelFile model(config.model.path);
-    return *make_plan(outline_of(model), Devices(config).machine(), config).device;
+    return *make_plan(outline_of(model), Devices(config, {}).machine(), config).device;
   }
 
   EmulatorFactory device(size_t memory, const std::function<bool(EmulatedCall)>& fails = {}) {
@@ -143,6 +143,17 @@ TEST_F(Loading, AnyOneAllocationMayFail) {
   }
 }
 
+TEST_F(Loading, AllDeviceMemoryIsTakenBeforeAnExpertIsRead) {
+  // Experts are pinned once they have been read, and they are the last to be.
+  std::vector<EmulatedCall> calls;
+  const Engine engine(config({R"(gpu.devices=["emulated", "emulated"])"}), device(64 * kMiB, [&](EmulatedCall call) {
+                        if (call != EmulatedCall::kOp) calls.push_back(call);
+                        return false;
+                      }));
+  EXPECT_EQ(engine.info().expert_mode, "pinned");
+  EXPECT_EQ(calls.back(), EmulatedCall::kPin);
+}
+
 TEST_F(Loading, AllocationsThatKeepFailingEndInARefusal) {
   const int allocations = calls_to_load(EmulatedCall::kAllocate, config());
   for (int n = 0; n < allocations; ++n) {
@@ -195,7 +206,7 @@ TEST_F(Loading, RefusedPinningIsReportedAndChangesNoReply) {
     Engine engine(config(), device(64 * kMiB, failing(EmulatedCall::kPin, first, INT_MAX)));
     EXPECT_THAT(log_.take(), HasSubstr("refused to pin"));
     if (first == 0) {
-      EXPECT_EQ(engine.info().expert_mode, "mmap");
+      EXPECT_EQ(engine.info().expert_mode, "unpinned");
     }
     EXPECT_EQ(replies_of(engine), expected);
   }

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "core/units.h"
+#include "engine/plan/scratch.h"
 #include "io/config_file.h"
 #include "tiers/disk_store.h"
 
@@ -128,6 +129,8 @@ struct Case {
         machine(machine_from(file, config)),
         label(fmt::format("seed {}: {}", seed, testing::PrintToString(settings))) {
     if (dice.one_in(10)) machine.disk.fault = "the folder is read-only";
+    const bool under_wsl = seed % 7 == 0;
+    for (Machine::Gpu& gpu : machine.gpus) gpu.pin_refusal = under_wsl ? "it is under WSL" : "";
   }
 
   Plan plan(const Settings& changes = {}) const {
@@ -236,6 +239,31 @@ TEST(RandomPlans, HoldEverythingWithinEveryCapacityAndObeyTheSettings) {
     expect_everything_placed(c, plan);
     expect_settings_obeyed(c, plan);
   });
+}
+
+TEST(RandomPlans, PayForThePageTablesOfWhatTheyPin) {
+  int large = 0;
+  for_each_plan([&](const Case& c, const Plan& plan) {
+    if (plan.choice.kind != DeviceKind::kCuda) return;
+    if (!plan.choice.gpus.front().pin_refusal.empty()) {
+      EXPECT_NE(plan.experts.host, HostMode::kPinned);
+      EXPECT_GT(plan.kv.device_blocks(), 0);
+      return;
+    }
+    const uint64_t pinned = plan.host.kv + (plan.experts.host == HostMode::kPinned ? plan.host.experts : 0);
+    large += static_cast<int>(pinned > 16 * kGiB);
+    // The same plan for a driver that charges nothing.
+    Plan free = plan;
+    free.pin_allowance = 0;
+    free.choice.gpus.front().pin_refusal = "none is counted";
+    EXPECT_GE(plan.device->scratch, device_scratch(c.model.outline, free) + pinned / 512);
+    EXPECT_GE(plan.host.scratch, host_scratch(c.model.outline, free) + pinned / 128);
+    for (const int place : plan.further_in_use()) {
+      EXPECT_GE(plan.further[place - 1].scratch,
+                further_scratch(c.model.outline, free, plan.choice.gpus[place]) + pinned / 512);
+    }
+  });
+  EXPECT_GE(large, 10);
 }
 
 TEST(RandomPlans, StillFitWithMoreMemory) {

@@ -84,28 +84,27 @@ TEST_F(HostCacheTest, HitsAreComputedWhileAllMissesAreInFlight) {
   model.route(cache, 0, {14, 15});
   disk->holding = true;
   std::vector<size_t> in_flight;
-  int waits = 0;
-  const auto calls = model.route(
-      cache, 0, {0, 1, 2, 3, 4, 5, 6, 7, 14, 15}, [&] { in_flight.push_back(disk->held.size()); },
-      [&] {
-        if (++waits == 3) disk->release();
-      });
+  const auto calls = model.route(cache, 0, {0, 1, 2, 3, 4, 5, 6, 7, 14, 15}, [&] {
+    in_flight.push_back(disk->held.size());
+    disk->release();
+  });
   EXPECT_EQ(in_flight.front(), 8 * 3U);
-  EXPECT_EQ(waits, 3);
   EXPECT_THAT(calls, ElementsAre(ElementsAre(14, 15), SizeIs(4), SizeIs(2), SizeIs(1), SizeIs(1)));
 }
 
 TEST_F(HostCacheTest, AnExpertOnItsWayInIsNotCopiedFromItsSlot) {
   HostCache cache = make(2 * kMiB);
+  model.route(cache, 0, {14});
   disk->holding = true;
-  model.route(cache, 0, {3}, {}, [&] {
+  model.route(cache, 0, {3, 14}, [&] {
+    if (!disk->holding) return;  // Only the hit is computed while the miss is being read.
     auto unread = std::exchange(disk->held, {});
     disk->holding = false;
     model.copy(cache, 0, {3});
     disk->held = std::move(unread);
     disk->release();
   });
-  EXPECT_EQ(cache.disk_reads(), 2U);
+  EXPECT_EQ(cache.disk_reads(), 3U);
 }
 
 TEST_F(HostCacheTest, ShortReadsAreContinued) {

@@ -98,11 +98,22 @@ TEST_F(HostStoreTest, PinnedMatricesAreAlignedAndWithinTheStatedBytes) {
   }
 }
 
-TEST_F(HostStoreTest, MapsTheFilesIfPinningIsRefused) {
+TEST_F(HostStoreTest, KeepsItsCopyIfPinningIsRefused) {
   const RandomExperts model({});
   refuse_pin = true;
   HostStore store(model.layers, HostMode::kPinned, *backend);
-  EXPECT_EQ(store.mode(), HostMode::kMmap);
+  EXPECT_EQ(store.mode(), HostMode::kUnpinned);
+  EXPECT_EQ(store.pinned(0), nullptr);
+  for (const File& file : model.files) std::filesystem::resize_file(file.path(), 0);
+  random_history(model, store, 1);
+}
+
+TEST_F(HostStoreTest, ASecondStoreReadsNothingThatTheFirstKept) {
+  const RandomExperts model({});
+  KeptCopy kept;
+  EXPECT_EQ(HostStore(model.layers, HostMode::kPinned, *backend, 0, nullptr, &kept).mode(), HostMode::kPinned);
+  for (const File& file : model.files) std::filesystem::resize_file(file.path(), 0);
+  HostStore store(model.layers, HostMode::kPinned, *backend, 0, nullptr, &kept);
   random_history(model, store, 1);
 }
 

@@ -86,7 +86,7 @@ TEST_P(LoadingTest, PinsTensorsOfSeveralPieces) {
   if (!prepare(model.files[0]) || !prepare(model.files[1])) GTEST_SKIP() << "the temporary folder is in memory";
   HostStore store(model.layers, HostMode::kPinned, *backend);
   for (const int layer : {0, 1}) model.route(store, layer, {0, 1, 2, 3, 4});
-  EXPECT_EQ(progress.done_bytes(), HostStore::pinned_bytes(model.layers));
+  EXPECT_EQ(progress.done_bytes(), ExpertCopy::bytes_for(model.layers));
 }
 
 std::string source_name(const testing::TestParamInfo<Source>& source) {

@@ -16,12 +16,24 @@ TEST(MailboxServer, BlamesTheCpuOnlyInTheStepThatTheDeviceAbandoned) {
   cpu::Team team(1);
   const auto backend = cpu::make_backend(team, cpu::select_kernels("portable"));
   MailboxServer server(*backend, team, {.rows = 1, .width = 8, .experts_per_token = 1}, {0}, [](auto&&...) {});
-  EXPECT_NO_THROW(server.end());
+  server.end();
+  EXPECT_FALSE(server.abandoned());
 
   server.begin(7);
   server.mailbox().control->abandoned = 7;
-  EXPECT_THAT([&] { server.end(); }, ThrowsMessage<Error>(HasSubstr("gave up waiting")));
-  EXPECT_NO_THROW(server.end());
+  server.end();
+  EXPECT_TRUE(server.abandoned());
+  server.end();
+  EXPECT_FALSE(server.abandoned());
+}
+
+TEST(MailboxServer, TheHostDoesNotWaitForAPostThatWillNeverCome) {
+  cpu::Team team(1);
+  const auto backend = cpu::make_backend(team, cpu::select_kernels("portable"));
+  MailboxServer server(*backend, team, {.rows = 1, .width = 8, .experts_per_token = 1}, {0}, [](auto&&...) {});
+  server.begin(7);
+  EXPECT_THAT([&] { server.await(0); }, ThrowsMessage<Error>(HasSubstr("without posting")));
+  server.end();
 }
 
 }  // namespace

@@ -63,8 +63,9 @@ class Rig {
     memory_ = backend.allocate(sizeof(Data));
     recorder_.emplace(backend, kLayers, kLimits);
     recorder_->set_detailed(true);
-    experts_ =
-        RoutedExperts::load(model.layers, placement, {backend, further, team_, kernels_, *recorder_}, kLimits, hot_set);
+    experts_ = RoutedExperts::reserve(model.layers, placement, {backend, further, team_, kernels_, *recorder_}, kLimits,
+                                      hot_set);
+    experts_->load(nullptr);
     experts_->start_learning(placement.paces.link);
   }
 
@@ -201,6 +202,7 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{"NoCache", {kNone}, HostMode::kPinned, kExperts},
                     Case{"SmallPieces", {kQuarter}, HostMode::kPinned, 1},
                     Case{"UnevenLayers", {{5, kExperts, 0, 5}}, HostMode::kPinned, 3},
+                    Case{"Unpinned", {kQuarter}, HostMode::kUnpinned, 5},
                     Case{"Mapped", {kQuarter}, HostMode::kMmap, 5}, Case{"LittleRam", {kQuarter}, HostMode::kCached, 2},
                     Case{"TwoGpusHoldAll", {kHalf, kHalf}, std::nullopt, 0},
                     Case{"ThreeGpus", {{1, 1, 0, 1}, {2, 0, 2, 2}, {2, 4, 3, 2}}, HostMode::kPinned, 2},

@@ -131,16 +131,13 @@ TEST_P(Handoff, GivesUpOnASilentHostAndRecoversInTheNextStep) {
   }
 }
 
-TEST_P(Handoff, AHeartbeatExtendsTheWait) {
+// A watchdog may time a whole graph, and not each kernel.
+TEST_P(Handoff, ThePatienceIsForAllOfAStepsLayersTogether) {
   mailbox.patience_ms = 1000;
-  const std::jthread host = serve([&](const Mailbox::Slot& slot) {
-    for (int beat = 0; beat < 130 && &slot == memory->slots; ++beat) {
-      std::atomic_ref(memory->control.heartbeat).fetch_add(1);
-      std::this_thread::sleep_for(10ms);
-    }
-  });
+  const std::jthread host = serve([](const Mailbox::Slot&) { std::this_thread::sleep_for(900ms); });
   const std::vector<float> x = normals(kWidth);
-  EXPECT_EQ(run(x, {1, 0}), quadrupled(x));
+  EXPECT_NE(run(x, {1, 0}), quadrupled(x));
+  EXPECT_EQ(memory->control.abandoned, kStep);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include <future>
 
+#include "core/pages.h"
+#include "core/units.h"
 #include "tests/ops/harness.h"
 #include "tests/support/errors.h"
 
@@ -33,12 +35,36 @@ TEST_P(Queue, OpsReadPinnedMemoryInPlace) {
   const auto page = std::make_unique<Page>();
   const std::vector<float> values = normals(std::size(page->values));
   std::ranges::copy(values, page->values);
-  const Buffer pinned = backend().pin(reinterpret_cast<std::byte*>(page.get()), sizeof(Page));
+  const Buffer pinned = backend().pin(std::as_writable_bytes(std::span(page->values)), {}).registration;
   if (pinned == nullptr) GTEST_SKIP() << "pinning was refused";
   const Array first = on_device<int32_t>({0});
   const Array out = poisoned(values.size());
   backend().gather(out.rows(1024), {page->values, 1, 1024}, first.data());
   EXPECT_EQ(out.read(), values);
+}
+
+// A GPU's driver gets pinned memory in pieces that end at multiples of 1 GiB.
+TEST_P(Queue, CopiesAndOpsReachAcrossAGibibyteBoundaryOfPinnedMemory) {
+  constexpr int kCount = 2048;
+  constexpr size_t kBytes = sizeof(float) * kCount;
+  const Buffer memory = allocate_pages(kGiB + 4 * kMiB);
+  const auto address = reinterpret_cast<uintptr_t>(memory.get());
+  std::byte* boundary = memory.get() + (round_up<uintptr_t>(address + kMiB, kGiB) - address);
+  const Pinning pinning = backend().pin({boundary - kMiB, 2 * kMiB}, {});
+  if (pinning.registration == nullptr) GTEST_SKIP() << "pinning was refused: " << pinning.refusal;
+  auto* across = reinterpret_cast<float*>(boundary - kBytes / 2);
+
+  const std::vector<float> values = normals(kCount);
+  const Array source = on_device(values);
+  const Array first = on_device<int32_t>({0});
+  const Array uploaded = poisoned(kCount), uploaded_aside = poisoned(kCount), gathered = poisoned(kCount);
+  backend().download(across, source.data(), kBytes);
+  backend().upload(uploaded.data(), across, kBytes);
+  backend().gather(gathered.rows(kCount), {across, 1, kCount}, first.data());
+  backend().synchronize();
+  backend().side().upload(uploaded_aside.data(), across, kBytes);
+  backend().side().synchronize();
+  for (const Array<float>* copy : {&uploaded, &uploaded_aside, &gathered}) EXPECT_EQ(copy->read(), values);
 }
 
 TEST_P(Queue, ClearZeroesOnlyItsBytes) {

@@ -82,7 +82,7 @@ TEST_P(RowOps, EmbedReachesRowsPast4GiB) {
   table.rows = static_cast<int>(4 * kGiB / table.row_bytes()) + 2;
   const Buffer memory = allocate_pages(table.bytes());
   std::ranges::copy(last.memory.read(), memory.get() + table.bytes() - table.row_bytes());
-  const Buffer pinned = backend().pin(memory.get(), table.bytes());
+  const Buffer pinned = backend().pin({memory.get(), table.bytes()}, {}).registration;
   if (pinned == nullptr) GTEST_SKIP() << "4 GiB cannot be pinned";
   table.data = memory.get();
   const Array token = on_device<TokenId>({table.rows - 1});

@@ -66,12 +66,14 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  *properties = {"simulated GPU (CUDA kernels on the CPU)", 8, 6, kMultiprocessors, simt::total_vram()};
+  *properties = {"simulated GPU (CUDA kernels on the CPU)", 8, 6, simt::total_vram()};
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  *value = static_cast<int>(attribute == cudaDevAttrKernelExecTimeout ? has_fault("watchdog") : !has_fault("wsl"));
+  if (attribute == cudaDevAttrMultiProcessorCount) *value = kMultiprocessors;
+  if (attribute == cudaDevAttrKernelExecTimeout) *value = static_cast<int>(has_fault("watchdog"));
+  if (attribute == cudaDevAttrCanUseHostPointerForRegisteredMem) *value = static_cast<int>(!has_fault("wsl"));
   return cudaSuccess;
 }
 

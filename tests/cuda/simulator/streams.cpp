@@ -39,6 +39,7 @@ struct SimulatedStream {
 
   // The worker's own.
   bool in_graph = false;
+  unsigned polls = 0;
   Clock::time_point last_poll;
   Clock::duration polled{};  // by the kernel that is running
   // A host that stalls answers none of the work that it had enqueued by then, until it resumes.
@@ -100,8 +101,9 @@ void run_graph(const SimulatedGraph& graph) {
 // Only polling counts for the watchdog, since arithmetic is far slower here than on a GPU. Nor does a long gap between
 // two polls, in which the machine ran something else.
 bool simt::poll_host() {
-  std::this_thread::yield();  // The host may need the core to answer.
-  const Clock::time_point now = Clock::now();
+  if (++running->polls % 64 == 0) std::this_thread::yield();  // The host may need the core to answer.
+  Clock::time_point now = Clock::now();
+  while (now < running->last_poll + 1us) now = Clock::now();  // A round trip over PCIe takes at least that.
   running->polled += std::min<Clock::duration>(now - std::exchange(running->last_poll, now), 20ms);
   const std::chrono::milliseconds watchdog(fault_number("watchdog", INT32_MAX));
   if (running->polled > watchdog) running->sticky() = cudaErrorLaunchTimeout;
@@ -112,7 +114,7 @@ void simt::tell_host() {
   if (!is_triggered("stall", running->in_graph ? "graph" : "eager")) return;
   const std::scoped_lock lock(running->mutex);
   running->unanswered = running->queue.size();
-  running->host_resumes = Clock::now() + 10s;
+  running->host_resumes = Clock::now() + 3s;
 }
 
 int64_t simt::device_time() { return has_fault("frozen_clock") ? 0 : Clock::now().time_since_epoch() / 1ns; }

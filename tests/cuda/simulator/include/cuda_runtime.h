@@ -96,7 +96,11 @@ enum cudaError_t {
   cudaErrorIllegalAddress,
   cudaErrorLaunchTimeout,
 };
-enum cudaDeviceAttr { cudaDevAttrKernelExecTimeout, cudaDevAttrCanUseHostPointerForRegisteredMem };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrKernelExecTimeout,
+  cudaDevAttrCanUseHostPointerForRegisteredMem
+};
 enum cudaDataType { CUDA_R_16F, CUDA_R_32F };
 
 inline constexpr unsigned cudaDeviceScheduleBlockingSync = 4, cudaStreamNonBlocking = 1, cudaMemcpyDefault = 4,
@@ -110,7 +114,7 @@ using cudaGraphExec_t = struct SimulatedGraph*;
 
 struct cudaDeviceProp {
   char name[256];
-  int major, minor, multiProcessorCount;
+  int major, minor;
   size_t totalGlobalMem;
 };
 struct cudaFuncAttributes {

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+
+#include "core/backend.h"
+
+namespace moraine::cuda {
+
+// What the driver tells of the selected GPU, whose kernels are loaded. `launch` is the fastest that it can do.
+DeviceInfo describe_card(int ordinal);
+
+// Whether a monitor is plugged into the card that has this folder in /sys/bus/pci/devices.
+inline bool has_monitor(const std::filesystem::path& device) {
+  std::error_code error;
+  for (const auto& card : std::filesystem::directory_iterator(device / "drm", error)) {
+    for (const auto& connector : std::filesystem::directory_iterator(card, error)) {
+      std::string status;
+      if (std::ifstream(connector.path() / "status") >> status && status == "connected") return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace moraine::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "cuda/module.h"
+#include "cuda/runtime.h"
+
+namespace moraine::cuda {
+
+// Backend::replay, with a CUDA graph for each key.
+//
+// Most kernels of a decode step take about as long to start as to run. So from Hopper on, a kernel in a graph starts
+// while the one before still runs, and waits for it in take_turn() (programmatic dependent launch).
+class Graphs {
+ public:
+  // The device of `queue` is selected whenever this is called.
+  Graphs(Queue& queue, const CudaOptions& options) : queue_(queue), launch_(options.launch), warn_(options.warn) {}
+
+  Launch launch() const { return launch_; }
+  bool recording() const { return recording_; }
+  void replay(int key, const std::function<void()>& enqueue);
+
+ private:
+  using Executable = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+  Executable record(const std::function<void()>& enqueue);
+
+  Queue& queue_;
+  Launch launch_;
+  void (*warn_)(const char*);
+  bool recording_ = false;
+  std::unordered_map<int, Executable> executables_;
+};
+
+}  // namespace moraine::cuda

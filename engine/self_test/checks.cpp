@@ -1,0 +1,309 @@
+// The checks of the ops that compute. Row counts are chosen to reach each of an op's kernels: one token, a few, and
+// enough for the tensor cores.
+#include "engine/self_test/checks.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace moraine::self_test {
+namespace {
+
+// Trial's activations lose nothing to rounding, which leaves that of weights and probabilities to f16, at 0.05% each.
+constexpr double kTolerance = 0.01;
+// Between an expert's products its activations are rounded to int8, which costs about 0.5%. So does a q8_0 cache.
+constexpr double kInt8Tolerance = 0.04;
+
+constexpr int kFew = 3, kMany = 17;
+constexpr int kWidth = Bench::kLimits.width;
+constexpr int kBlockTokens = 32;
+
+// Few rows are a decode step's, of sequences at different depths, and many a prompt's.
+Batch step_of(Trial& trial, int rows, int depth) {
+  if (rows > kFew) return trial.prompt_step(depth - rows, rows);
+  std::vector<int32_t> positions(rows);
+  for (int row = 0; row < rows; ++row) positions[row] = (depth - 1) >> row;
+  return trial.decode_step(positions);
+}
+
+// One sequence's cache of random keys, which every slot shares.
+KvRun random_cache(Trial& trial, const KvLayout& layout, int keys) {
+  const int heads = layout.latent() ? 1 : 2 * layout.kv_heads;
+  const std::vector<float> values = trial.floats(size_t{1} * keys * heads + layout.head_size);
+  std::vector<std::byte*> blocks;
+  for (int key = 0; key < keys; ++key) {
+    if (key % kBlockTokens == 0) blocks.push_back(trial.take<std::byte>(layout.slice_bytes()));
+    for (int head = 0; head < heads; ++head) {
+      layout.write(trial.mirror_of(blocks.back()), head, key, &values[size_t{1} * key * heads + head]);
+    }
+  }
+  return {{trial.put(blocks), 0}, 0, static_cast<int>(blocks.size()) * kBlockTokens};
+}
+
+void check_embed(Trial& trial, DType type) {
+  const Matrix table = trial.matrix(type, 8, kWidth);
+  const TokenId* tokens = trial.put<TokenId>({7, 0, 3});
+  const Rows out = trial.compare(trial.rows(kFew, kWidth), kTolerance);
+  trial.run([&] { trial.backend().embed(out, table, tokens, 2); });
+}
+
+void check_project(Trial& trial, DType type) {
+  constexpr int kOutputs = 40, kInputs = Bench::kLimits.input_cols;
+  const Matrix weights = trial.matrix(type, kOutputs, kInputs);
+  const float* bias = trial.rows(1, kOutputs).data;
+  std::vector<std::pair<Rows, Projection>> products;
+  for (const int rows : {1, kFew, kMany}) {
+    const Rows out = trial.compare(trial.rows(rows, kOutputs), kTolerance);
+    products.emplace_back(trial.rows(rows, kInputs), Projection{out.data, weights, bias, 0.5F, true});
+  }
+  trial.run([&] {
+    for (const auto& [x, projection] : products) trial.backend().project(x, {&projection, 1});
+  });
+}
+
+void check_project_heads(Trial& trial, DType type) {
+  constexpr int kHeads = 2, kProducts = 16, kCopied = 32;
+  const Matrix weights = trial.matrix(type, kHeads * kProducts, kWidth);
+  std::vector<std::pair<Rows, Rows>> products;
+  for (const int rows : {1, kMany}) {
+    const Rows out = trial.compare(trial.rows(rows, kHeads * (kProducts + kCopied)), kTolerance);
+    products.emplace_back(out, trial.rows(rows, kHeads * (kWidth + kCopied)));
+  }
+  trial.run([&] {
+    for (const auto& [out, x] : products) trial.backend().project_heads(out, x, weights, kHeads);
+  });
+}
+
+// Each token goes to both of two experts, which are the same matrices in different roles.
+void check_experts(Trial& trial, DType type) {
+  constexpr int kExperts = 2;
+  const std::byte* first = trial.matrix(type, kWidth, kWidth).data;
+  const std::byte* second = trial.matrix(type, kWidth, kWidth).data;
+  const ExpertTable table{trial.put<ExpertAddress>({{first, second, first}, {second, first, second}}),
+                          kExperts,
+                          kWidth,
+                          kWidth,
+                          type,
+                          type,
+                          type};
+  std::vector<int32_t> experts(size_t{kMany} * kExperts);
+  for (size_t i = 0; i < experts.size(); ++i) experts[i] = static_cast<int32_t>((i + i / kExperts) % kExperts);
+  const Routes routes{trial.put(experts), trial.put(std::vector(experts.size(), 0.5F)), kExperts};
+  std::vector<std::pair<Rows, Rows>> products;
+  for (const int rows : {1, kMany}) {
+    const Rows out = trial.compare(trial.rows(rows, kWidth), kInt8Tolerance);
+    products.emplace_back(out, trial.rows(rows, kWidth));
+  }
+  trial.run([&] {
+    for (const auto& [out, x] : products) trial.backend().run_experts(out, x, routes, table);
+  });
+}
+
+// A decode step is deep enough for its keys to be split among blocks.
+void check_attention(Trial& trial, const KvShape& shape, DType type, int rows) {
+  constexpr int kGroup = 4, kRotated = 32;
+  const int depth = rows == 1 ? 288 : 48;
+  const int size = shape.head_size;
+  const KvLayout layout{kBlockTokens, std::min(shape.kv_heads, 2), size, 0, type, shape.latent_values};
+  const int heads = kGroup * layout.kv_heads;
+  const double tolerance = layout.quantized() ? kInt8Tolerance : kTolerance;
+  const KvRun run = random_cache(trial, layout, depth);
+  const Batch batch = step_of(trial, rows, depth);
+  const Qkv qkv{.q = trial.compare(trial.rows(rows, heads * size), kTolerance),
+                .k = trial.rows(rows, layout.kv_heads * size),
+                .v = trial.rows(rows, layout.kv_heads * size),
+                .rope = {.dims = std::min(kRotated, size), .frequencies = trial.put(std::vector(kRotated / 2, 0.01F))}};
+  const Attention attention{.out = trial.compare(trial.rows(rows, heads * layout.value_size()), tolerance),
+                            .log_sum = trial.compare(trial.rows(rows, heads), tolerance).data,
+                            .q = qkv.q,
+                            .scale = 1 / std::sqrt(static_cast<float>(size)),
+                            .layout = layout};
+  trial.run([&] {
+    trial.backend().rotate_and_store(batch, qkv, layout, run.table);
+    trial.backend().attend(batch, attention, run, false);
+  });
+}
+
+void check_gather(Trial& trial) {
+  const Rows x = trial.rows(kFew, kWidth);
+  const int32_t* indices = trial.put<int32_t>({2, 0});
+  const Rows out = trial.compare(trial.rows(2, kWidth), 0);
+  trial.run([&] { trial.backend().gather(out, x, indices); });
+}
+
+void check_gating(Trial& trial) {
+  const Rows gate = trial.compare(trial.rows(kFew, kWidth), kTolerance);
+  const Rows up = trial.rows(kFew, kWidth);
+  trial.run([&] {
+    trial.backend().activate(gate, up, {});
+    trial.backend().apply_gates(gate, up);
+  });
+}
+
+// Logits that are well apart, so that no rounding changes their order.
+Rows shuffled_logits(Trial& trial, int rows, int width, float spacing) {
+  std::vector<float> logits(size_t{1} * rows * width);
+  for (int i = 0; i < std::ssize(logits); ++i) {
+    logits[i] = spacing * static_cast<float>(i % width);
+    std::swap(logits[i], logits[i - trial.random_below(i % width + 1)]);
+  }
+  return {trial.put(logits), rows, width};
+}
+
+void check_sample(Trial& trial) {
+  const Rows logits = shuffled_logits(trial, kFew, Bench::kLimits.vocabulary, 0.125F);
+  const Draw* draws = trial.put<Draw>({{}, {.temperature = 2, .key = 1}, {.temperature = 4, .top_k = 40, .key = 2}});
+  TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(kFew), kFew);
+  trial.run([&] { trial.backend().sample(tokens, logits, draws); });
+}
+
+void check_route(Trial& trial) {
+  constexpr int kPerToken = Bench::kLimits.experts_per_token, kRoutes = kFew * kPerToken;
+  const Batch batch = step_of(trial, kFew, 8);
+  const Rows logits = shuffled_logits(trial, kFew, Bench::kLimits.experts, 0.25F);
+  const Routes routes{trial.compare_exactly(trial.take<int32_t>(kRoutes), kRoutes),
+                      trial.compare(trial.rows(kFew, kPerToken), kTolerance).data, kPerToken};
+  trial.run([&] { trial.backend().route(batch, routes, logits, {}); });
+}
+
+// One routed expert is cached, and the two others are worth fetching from pinned memory.
+void check_fetch(Trial& trial) {
+  constexpr int kExperts = 4, kPiece = 1;
+  constexpr size_t kBytes = sizeof(float) * kWidth;
+  const auto slot = [&] {
+    ExpertSlots slots{.bytes = {kBytes, kBytes, kBytes}};
+    for (std::byte*& start : slots.starts)
+      start = reinterpret_cast<std::byte*>(trial.compare(trial.rows(1, kWidth), 0).data);
+    return slots;
+  };
+  std::vector<ExpertAddress> sources;
+  for (int expert = 0; expert < kExperts; ++expert) {
+    auto* values = trial.take_mapped<float>(3 * size_t{kWidth});
+    std::ranges::copy(trial.floats(3 * size_t{kWidth}), values);
+    const auto* gate = reinterpret_cast<const std::byte*>(values);
+    sources.push_back({gate, gate + kBytes, gate + 2 * kBytes});
+  }
+  const ExpertAddress* pinned = trial.put(sources);
+  const Routes routes{trial.put<int32_t>({3, 0, 3, 1}), nullptr, 2};
+  const Claim claim{.homes = trial.put<int32_t>({0, Claim::kHost, Claim::kHost, Claim::kHost}),
+                    .count = kExperts,
+                    .cache = slot(),
+                    .staging = {slot(), slot()},
+                    .piece = kPiece,
+                    .costs = trial.put<MissCosts>({{.link = 0.1F, .cpu = 1}}),
+                    .addresses = trial.take<ExpertAddress>(kExperts),
+                    .fetches = trial.compare_exactly(trial.take<int32_t>(kExperts), size_t{2} * kPiece),
+                    .heat = trial.compare(trial.rows(1, kExperts), kTolerance).data,
+                    .report = trial.take<ClaimReport>(1)};
+  trial.run([&] {
+    trial.backend().claim(claim, routes, 2);
+    trial.backend().fetch(claim, pinned);
+  });
+}
+
+State random_state(Trial& trial, int floats) {
+  return {trial.compare(trial.rows(kFew, floats), kTolerance).data, static_cast<size_t>(floats)};
+}
+
+History random_history(Trial& trial, int rows, int span) {
+  return {trial.rows(rows, kWidth), random_state(trial, span * kWidth), span};
+}
+
+void check_convolve(Trial& trial, int rows) {
+  constexpr int kTaps = 4;
+  const Batch batch = step_of(trial, rows, 32);
+  const Convolution convolution{trial.compare(trial.rows(rows, kWidth), kTolerance),
+                                random_history(trial, rows, kTaps - 1), trial.rows(kWidth, kTaps).data};
+  trial.run([&] { trial.backend().convolve(batch, convolution); });
+}
+
+void check_compress(Trial& trial, int rows) {
+  constexpr int kRatio = 4;
+  const Batch batch = step_of(trial, rows, 32);
+  const Compression compression{trial.compare(trial.rows(rows, kWidth), kTolerance),
+                                random_history(trial, rows, kRatio), random_history(trial, rows, kRatio),
+                                trial.rows(kRatio, kWidth).data, kRatio};
+  trial.run([&] { trial.backend().compress(batch, compression); });
+}
+
+void check_delta_rule(Trial& trial, int rows) {
+  constexpr int kHeads = 2, kKeySize = 128, kValueSize = 32;
+  const Batch batch = step_of(trial, rows, 32);
+  const DeltaRule rule{.out = trial.compare(trial.rows(rows, kHeads * kValueSize), kTolerance),
+                       .qkv = trial.rows(rows, 2 * kKeySize + kHeads * kValueSize),
+                       .alpha = trial.rows(rows, kHeads),
+                       .beta = trial.rows(rows, kHeads),
+                       .rates = trial.put<float>({-0.5F, -0.125F}),
+                       .alpha_bias = trial.rows(1, kHeads).data,
+                       .key_heads = 1,
+                       .key_size = kKeySize,
+                       .value_size = kValueSize,
+                       .state = random_state(trial, kHeads * kKeySize * kValueSize)};
+  trial.run([&] { trial.backend().delta_rule(batch, rule); });
+}
+
+void check_select(Trial& trial) {
+  constexpr int kHeads = Bench::kLimits.selection_heads, kSize = 128, kKeys = 96, kKept = 8;
+  const KvLayout layout{.block_tokens = kBlockTokens, .kv_heads = 1, .head_size = kSize, .latent_values = kSize};
+  const KvRun run = random_cache(trial, layout, kKeys);
+  const Batch batch = step_of(trial, 1, kKeys);
+  const Selection selection{.keys = trial.compare_exactly(trial.take<int32_t>(kKept), kKept),
+                            .scores = trial.compare(trial.rows(1, kKept), kTolerance).data,
+                            .count = kKept,
+                            .q = trial.rows(1, kHeads * kSize),
+                            .weights = trial.rows(1, kHeads),
+                            .layout = layout};
+  trial.run([&] { trial.backend().select(batch, selection, run, false); });
+}
+
+void check_hyper_connection(Trial& trial) {
+  constexpr int kStreams = 4, kWeights = (2 + kStreams) * kStreams;
+  const Streams streams{trial.compare(trial.rows(kFew, kStreams * kWidth), kTolerance), kStreams,
+                        trial.compare(trial.rows(kFew, kWeights), kTolerance)};
+  const StreamMixer mixer{trial.rows(1, kWeights).data, trial.rows(1, 3).data, 1e-6F, 20};
+  const Rows read = trial.compare(trial.rows(kFew, kWidth), kTolerance);
+  trial.run([&] {
+    trial.backend().read_streams(read, streams, mixer);
+    trial.backend().write_streams(streams, read);
+  });
+}
+
+}  // namespace
+
+std::vector<Check> checks_for(const SelfTestScope& scope) {
+  std::vector<Check> checks;
+  const auto add = [&](bool wanted, std::string name, auto check, auto... arguments) {
+    if (wanted) checks.push_back({std::move(name), [=](Trial& trial) { check(trial, arguments...); }});
+  };
+  const auto phase = [](int rows) { return rows > kFew ? "prefill" : "decode"; };
+
+  for (const int rows : {1, Bench::kLimits.rows}) {
+    add(true, fmt::format("rms_norm and the mailbox handoff in {}", phase(rows)),
+        [rows](Trial& trial) { check_handoff(trial, step_of(trial, rows, rows)); });
+  }
+  for (const DType type : scope.weight_types) {
+    const auto of_type = [&](const char* op) { return fmt::format("{} of {} weights", op, info(type).name); };
+    add(true, of_type("embed"), check_embed, type);
+    add(true, of_type("project"), check_project, type);
+    add(scope.head_products, of_type("project_heads"), check_project_heads, type);
+    add(scope.experts, of_type("run_experts"), check_experts, type);
+  }
+  for (const int rows : {1, kMany}) {
+    for (const KvShape& shape : scope.kv_shapes) {
+      add(true, fmt::format("attention with heads of {} in {}", shape.head_size, phase(rows)), check_attention, shape,
+          scope.kv_type, rows);
+    }
+    add(scope.recurrence, fmt::format("convolve in {}", phase(rows)), check_convolve, rows);
+    add(scope.recurrence, fmt::format("compress in {}", phase(rows)), check_compress, rows);
+    add(scope.recurrence, fmt::format("delta_rule in {}", phase(rows)), check_delta_rule, rows);
+  }
+  add(true, "gather", check_gather);
+  add(true, "activate and apply_gates", check_gating);
+  add(true, "sample", check_sample);
+  add(scope.experts, "route", check_route);
+  add(scope.experts, "claim and fetch", check_fetch);
+  add(scope.selection, "select", check_select);
+  add(scope.hyper_connections, "read_streams and write_streams", check_hyper_connection);
+  return checks;
+}
+
+}  // namespace moraine::self_test

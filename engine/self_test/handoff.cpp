@@ -1,0 +1,68 @@
+// The check of the mailbox, and of the order in which kernels run.
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "engine/self_test/checks.h"
+
+namespace moraine::self_test {
+namespace {
+
+constexpr int kLayers = 2, kWidth = Bench::kLimits.width;
+
+// Answers with the request's rows, reversed and weighted. It is late on purpose, so that a kernel which did not wait
+// for the one before would run without the answer.
+void answer(const std::stop_token& stop, const Mailbox& mailbox) {
+  constexpr std::chrono::microseconds kDelay{200};
+  for (Mailbox::Slot& slot : std::span(mailbox.slots, kLayers)) {
+    uint32_t step = 0;
+    while ((step = std::atomic_ref(slot.posted).load(std::memory_order_acquire)) == 0) {
+      if (stop.stop_requested()) return;
+      std::this_thread::sleep_for(kDelay);
+    }
+    std::this_thread::sleep_for(kDelay);
+    for (int i = 0; i < std::clamp(slot.tokens, 0, Bench::kLimits.rows) * kWidth; ++i) {
+      const int row = i / kWidth;
+      mailbox.reply[i] = mailbox.weights[row] * mailbox.input[(row + 1) * kWidth - 1 - i % kWidth];
+    }
+    std::atomic_ref(slot.answered).store(step, std::memory_order_release);
+  }
+}
+
+}  // namespace
+
+void check_handoff(Trial& trial, const Batch& batch) {
+  constexpr double kTolerance = 1e-3;
+  constexpr uint32_t kPatienceMs = 1000;  // within any watchdog
+  const auto rows = static_cast<size_t>(batch.rows);
+  const Mailbox mailbox{trial.take_mapped<Mailbox::Slot>(kLayers),
+                        trial.take_mapped<Mailbox::Control>(1),
+                        trial.take_mapped<float>(Bench::kLimits.rows * size_t{kWidth}),
+                        trial.take_mapped<int32_t>(Bench::kLimits.rows),
+                        trial.take_mapped<float>(Bench::kLimits.rows),
+                        trial.take_mapped<float>(Bench::kLimits.rows * size_t{kWidth}),
+                        kPatienceMs};
+  const Routes routes{trial.take<int32_t>(rows), trial.put(std::vector(rows, 1.5F)), 1};
+  const ExpertTable none{.addresses = trial.take<ExpertAddress>(1), .count = 1, .width = kWidth};
+  const Rows residual = trial.compare(trial.rows(batch.rows, kWidth), kTolerance);
+  const Rows normed = trial.compare(trial.rows(batch.rows, kWidth), kTolerance);
+  const float* weight = trial.rows(1, kWidth).data;
+  auto* first_row = trial.take_mapped<float>(kWidth);
+  std::ranges::copy(trial.floats(kWidth), first_row);
+
+  const std::jthread host(answer, mailbox);
+  Backend& backend = trial.backend();
+  trial.run([&] {
+    // As in a step, kernels follow copies as well as each other.
+    backend.upload(residual.data, first_row, sizeof(float) * kWidth);
+    for (int layer = 0; layer < kLayers; ++layer) {
+      backend.rms_norm(normed, residual, weight, 1e-6F);
+      backend.post_misses(batch, mailbox, layer, normed, routes, none);
+      backend.add_rms_norm(residual, normed, weight, 1e-6F);
+      backend.add_reply(batch, mailbox, layer, residual);
+    }
+    backend.rms_norm(normed, residual, weight, 1e-6F);
+  });
+}
+
+}  // namespace moraine::self_test

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "core/dtype.h"
+#include "io/config.h"
+#include "tiers/kv_shape.h"
+
+namespace moraine {
+
+struct ModelFile;
+
+// Which kernels a GPU has to get right: those that one model uses, so that a fault in another does not stop it.
+struct SelfTestScope {
+  std::set<DType> weight_types;
+  std::vector<KvShape> kv_shapes;
+  DType kv_type = DType::kF16;
+  bool experts = false;
+  bool head_products = false;  // Backend::project_heads
+  bool recurrence = false;
+  bool selection = false;
+  bool hyper_connections = false;
+};
+
+SelfTestScope scope_of(const ModelFile& model, const Config& config);
+
+// For when there is no model: every type and every op.
+SelfTestScope whole_scope(const Config& config);
+
+}  // namespace moraine

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/carver.h"
+#include "core/error.h"
+
+namespace moraine::self_test {
+
+// The device did not finish. Nothing of its back end may be freed, since that would wait for it.
+class Hang : public Error {
+ public:
+  explicit Hang(const std::string& what) : Error(Fault::kInternal, what) {}
+};
+
+// Waits a few seconds for the queue to empty, and then throws Hang. Throws what synchronize() does.
+void await_queue(Backend& backend);
+
+// A back end with room for one trial at a time.
+struct Bench {
+  // The largest arguments of any check.
+  static constexpr OpLimits kLimits{.rows = 128,
+                                    .sequences = 24,
+                                    .context = 1024,
+                                    .input_cols = 512,
+                                    .width = 256,
+                                    .heads = 8,
+                                    .head_size = KvLayout::kMaxLatentSize,
+                                    .vocabulary = 4096,
+                                    .experts = 32,
+                                    .experts_per_token = 4,
+                                    .expert_hidden = 256,
+                                    .head_inputs = 1024,
+                                    .selection_keys = 1024,
+                                    .selection_count = 32,
+                                    .selection_heads = 8};
+
+  explicit Bench(std::unique_ptr<Backend> owned);
+
+  std::unique_ptr<Backend> backend;
+  Buffer device;
+  Buffer mirror;  // pinned: what goes to `device` before a trial, and what comes back after it
+  Buffer mapped;  // pinned, for what ops reach in place
+  int recordings = 0;
+};
+
+// One check on one back end. The check lays out its arguments, names its results, and runs its ops once. The arguments
+// are random but the same in every trial, so two back ends should have the same results.
+class Trial {
+ public:
+  struct Result {
+    std::vector<double> values;
+    size_t width;      // of a row
+    double tolerance;  // of a row's error, over its length
+  };
+
+  explicit Trial(Bench& bench);
+
+  Backend& backend() const { return *bench_.backend; }
+  int random_below(int limit) { return static_cast<int>(random_() % limit); }
+
+  // Device memory, zeroed or with the given values.
+  template <class T>
+  T* take(size_t count) {
+    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+  template <class T>
+  T* put(const std::vector<T>& values) {
+    T* address = take<T>(values.size());
+    std::ranges::copy(values, mirror_of(address));
+    return address;
+  }
+  // The host's copy of device memory: to write before run(), or to read after it.
+  template <class T>
+  T* mirror_of(const T* address) const {
+    return reinterpret_cast<T*>(bench_.mirror.get() +
+                                (reinterpret_cast<const std::byte*>(address) - bench_.device.get()));
+  }
+  // Zeroed host memory that the device reaches.
+  template <class T>
+  T* take_mapped(size_t count) {
+    return reinterpret_cast<T*>(take_mapped_bytes(count * sizeof(T)));
+  }
+
+  // Values below 2, which lose nothing in f16, in bf16, or in int8 with a scale for each 16 or more.
+  std::vector<float> floats(size_t count);
+  Rows rows(int count, int width) { return {put(floats(size_t{1} * count * width)), count, width}; }
+  // Weights of about a half, from blocks of random bits.
+  Matrix matrix(DType type, int rows, int cols);
+  // A decode step of one token for each position, or a prompt's step.
+  Batch decode_step(const std::vector<int32_t>& positions);
+  Batch prompt_step(int first_position, int tokens);
+
+  // These name results.
+  Rows compare(Rows rows, double tolerance);
+  int32_t* compare_exactly(int32_t* numbers, size_t count);
+
+  // Runs the ops as the engine would: replayed, unless prompt_step() was called.
+  void run(const std::function<void()>& ops);
+  std::vector<Result> results() const;
+
+ private:
+  std::byte* take_bytes(size_t bytes);
+  std::byte* take_mapped_bytes(size_t bytes);
+
+  Bench& bench_;
+  Carver device_;
+  Carver mapped_;
+  std::mt19937 random_{1};
+  std::vector<Segment> segments_;
+  std::vector<std::function<Result()>> readers_;
+};
+
+// How `actual` differs from `expected`, or empty if it is within the tolerances.
+std::string find_mismatch(const std::vector<Trial::Result>& actual, const std::vector<Trial::Result>& expected);
+
+}  // namespace moraine::self_test
