@@ -89,5 +89,16 @@ def moraine(moraine_binary):
 
 
 @pytest.fixture
+def simulate(moraine_binary, monkeypatch):
+    """simulate(faults) gives the program a simulated GPU, with the faults that docs/cuda.md lists."""
+    module = moraine_binary.with_name("libmoraine_cuda_simulated.so")
+    if not module.exists():
+        pytest.skip("the CUDA simulator is not built")
+    monkeypatch.setenv("MORAINE_CUDA_MODULE", str(module))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return lambda fault: monkeypatch.setenv("MORAINE_SIMULATED_FAULT", fault)
+
+
+@pytest.fixture
 def importer(moraine, tmp_path):
     return Importer(moraine, tmp_path)

@@ -32,17 +32,6 @@ def doctor(moraine):
     return run
 
 
-@pytest.fixture
-def simulate(moraine_binary, monkeypatch):
-    """simulate(fault) gives the program one simulated GPU."""
-    module = moraine_binary.with_name("libmoraine_cuda_simulated.so")
-    if not module.exists():
-        pytest.skip("the CUDA simulator is not built")
-    monkeypatch.setenv("MORAINE_CUDA_MODULE", str(module))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return lambda fault: monkeypatch.setenv("MORAINE_SIMULATED_FAULT", fault)
-
-
 def faults(checks):
     return [check for check in checks if check["status"] == "fault"]
 
@@ -74,7 +63,7 @@ def test_a_sound_machine_has_no_fault(doctor, simulate):
     simulate("")
     checks = doctor(GPU)
     assert not faults(checks)
-    names = ["driver", "gpu 0", "pinning", "cpu", "isa", "memory", "disk", "io_uring", "port"]
+    names = ["driver", "gpu 0", "kernels 0", "pinning", "cpu", "isa", "memory", "disk", "io_uring", "port"]
     assert {check["name"] for check in checks} >= set(names)
 
 
@@ -108,9 +97,24 @@ def test_a_gpu_number_that_does_not_exist(doctor, simulate):
     assert_one_fault(doctor("gpu.devices=[3]"), "driver", "no GPU 3", "gpu.devices")
 
 
+def test_a_wrong_kernel_is_named(doctor, simulate):
+    simulate("wrong=AttendLatent")
+    assert_one_fault(
+        doctor(GPU, "gpu.graphs=off"), "gpu 0", "attention with heads of 576", "update the NVIDIA driver"
+    )
+
+
+def test_a_fall_back_is_a_fault_until_it_is_accepted(doctor, simulate):
+    simulate("no_waiting")
+    assert_one_fault(doctor(GPU), "kernels 0", "without kernel overlap", "gpu.graphs=no-overlap")
+    assert not faults(doctor(GPU, "gpu.graphs=no-overlap"))
+
+
 def test_refused_pinning(doctor, simulate):
     simulate("no_pinning")
-    assert_one_fault(doctor(GPU), "pinning", "refuses to pin", "experts.mode=mmap")
+    assert_one_fault(
+        doctor(GPU), "pinning", "refuses to pin RAM (cudaHostRegister: operation not", "experts.mode=mmap"
+    )
     assert not faults(doctor(GPU, "experts.mode=mmap"))
 
 
