@@ -1,6 +1,11 @@
 #include "cuda/backend.h"
 
+#if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
+#else  // Some toolkits, such as conda's, leave NVTX out. Profilers then see no ranges.
+static void nvtxRangePushA(const char* /*name*/) {}
+static void nvtxRangePop() {}
+#endif
 
 #include <algorithm>
 
