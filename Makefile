@@ -1,10 +1,10 @@
 # The everyday commands. CMake does the building; pass it options as CMAKE_FLAGS='-DMORAINE_CUDA=OFF'.
 
 MODEL ?=
-CHAT_MODEL := hf:HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 REAL_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 ARCH ?= 90
+DRIVER ?= 580
 CMAKE_FLAGS ?=
 FUZZ ?= $(patsubst fuzz/%_fuzzer.cpp,%,$(wildcard fuzz/*_fuzzer.cpp))
 MINUTES ?= 10
@@ -33,15 +33,14 @@ MAKEFLAGS += --no-print-directory
 build: configure ## Build build/moraine, and install nothing
 	cmake --build build --target moraine
 
-run: packages-build build ## Answer PROMPT with MODEL, or else with a small chat model from Hugging Face
-	@if [ -z "$$MODEL" ] && ! MODEL=$$(build/moraine pull $(CHAT_MODEL)); then \
-		MODEL=models/demo.gguf; \
-		echo "Falling back to the bundled $$MODEL, which only recites Jane Austen." >&2; \
-	fi; \
-	build/moraine run -- "$$MODEL" "$$PROMPT"
+run: packages-build ## Set up the machine and its GPU, build, and answer PROMPT with MODEL or a small chat model
+	cmake -S . -B build -G Ninja -DMORAINE_SET_UP_GPU=ON $(CMAKE_FLAGS)
+	cmake --build build --target moraine
+	@bash scripts/run.sh build "$$MODEL" "$$PROMPT"
 
-deb: packages-build packages-deb ## Make build-release/moraine_*.deb, for every supported GPU if nvcc is found
-	cmake -S . -B build-release -G Ninja -DMORAINE_RELEASE=ON -DMORAINE_TESTS=OFF -DMORAINE_BENCH=OFF $(CMAKE_FLAGS)
+deb: packages-build packages-deb ## Make build-release/moraine_*.deb, for every supported GPU and drivers from DRIVER
+	cmake -S . -B build-release -G Ninja -DMORAINE_RELEASE=ON -DMORAINE_OLDEST_DRIVER=$(DRIVER) -DMORAINE_TESTS=OFF \
+		-DMORAINE_BENCH=OFF $(CMAKE_FLAGS)
 	cmake --build build-release --target package
 
 test: build-all packages-deb $(VENV)/has-test ## Build and run every test

@@ -58,7 +58,7 @@ fs::path find_module() {
     if (is_there(path)) return path;
   }
   fail(Fault::kDoesNotFit,
-       "this build has no CUDA module ({} is not in {}): install the CUDA Toolkit, 12.4 or later, and build again",
+       "this build has no CUDA module ({} is not in {}): `make run` gets a CUDA compiler, or says what to install",
        kModuleName, folder.string());
 }
 

@@ -1,7 +1,12 @@
 # What `cmake --install` and CPack ship. The program finds its module by this layout, so the tree can be moved.
 install(TARGETS moraine DESTINATION bin)
+set(hardware "This build runs on the CPU alone.")
 if(TARGET moraine_cuda)
   install(TARGETS moraine_cuda DESTINATION lib/moraine)
+  get_property(libraries TARGET moraine_cuda PROPERTY MORAINE_LIBRARIES)
+  install(FILES ${libraries} DESTINATION lib/moraine)
+  get_property(needs TARGET moraine_cuda PROPERTY MORAINE_NEEDS)
+  set(hardware "It runs on the CPU alone, or with an NVIDIA GPU.\nA GPU needs ${needs}.")
 endif()
 install(FILES ../models/demo.gguf DESTINATION share/moraine)
 install(DIRECTORY examples DESTINATION share/moraine)
@@ -42,8 +47,7 @@ set(CPACK_VERBATIM_VARIABLES ON)
 set(CPACK_PACKAGE_CONTACT "The Moraine maintainers" CACHE STRING "The .deb's Maintainer field")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "server for Mixture-of-Experts models larger than the GPU's memory")
 set(CPACK_PACKAGE_DESCRIPTION "Moraine serves GGUF models with the OpenAI, Anthropic and Ollama APIs.
-It runs on the CPU alone, or with an NVIDIA GPU where the driver and cuBLAS
-are installed.")
+${hardware}")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
