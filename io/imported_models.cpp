@@ -10,6 +10,7 @@
 #include "io/cache_files.h"
 #include "io/file.h"
 #include "io/import/importer.h"
+#include "io/sidecars.h"
 #include "io/user_folders.h"
 
 namespace moraine {
@@ -68,9 +69,13 @@ bool is_safetensors(const fs::path& file) { return file.extension() == ".safeten
 
 bool is_checkpoint(const fs::path& folder) {
   const std::vector<fs::path> files = entries_of(folder);
-  const auto is_gguf = [](const fs::path& file) { return ascii::lower(file.extension().native()) == ".gguf"; };
+  const auto is_gguf_model = [](const fs::path& file) {
+    if (ascii::lower(file.extension().native()) != ".gguf") return false;
+    const auto hint = hint_in_name(file.filename());
+    return !hint || (!hint->is_certain && kind_of_file(file).value_or(GgufKind::kModel) == GgufKind::kModel);
+  };
   return std::ranges::count(files, folder / "config.json") > 0 && std::ranges::any_of(files, is_safetensors) &&
-         std::ranges::none_of(files, is_gguf);
+         std::ranges::none_of(files, is_gguf_model);
 }
 
 fs::path import_local(const fs::path& folder) {

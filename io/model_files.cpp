@@ -3,40 +3,62 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
-#include <map>
 
-#include "core/ascii.h"
 #include "core/error.h"
+#include "io/hub/catalog.h"
 #include "io/shard_name.h"
+#include "io/sidecars.h"
 
 namespace moraine {
 namespace {
 
 namespace fs = std::filesystem;
 
-fs::path only_model_in(const fs::path& folder) {
-  std::map<std::string, fs::path> models;
+hub::Catalog catalog_of(const fs::path& folder) {
+  std::vector<hub::RepositoryFile> files;
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    const std::string extension = ascii::lower(entry.path().extension().native());
-    // Downloads often bring a vision projector along, and macOS leaves a "._" file beside each real one.
-    if (extension != ".gguf" || name.starts_with(".") || name.find("mmproj") != std::string::npos) continue;
-    const auto shard = ShardName::parse(name);
-    models.emplace(quote(shard ? shard->sibling(0) : name), entry.path());
+    std::error_code no_size;
+    const uint64_t size = entry.file_size(no_size);
+    files.push_back({.path = entry.path().filename(), .size = no_size ? std::nullopt : std::optional(size)});
   }
   if (error) bad_input("cannot list {}: {}", quote(folder.native()), error.message());
-  if (models.empty() && exists(folder / "config.json", error)) {
+  return hub::Catalog::on_disk(folder, files);
+}
+
+fs::path only_model_in(const fs::path& folder) {
+  hub::Catalog catalog = catalog_of(folder);
+  const std::vector<hub::Variant> models = catalog.models();
+  if (std::error_code error; models.empty() && exists(folder / "config.json", error)) {
     bad_input("the folder {} holds no .gguf model: `moraine import` makes one from safetensors",
               quote(folder.native()));
   }
-  if (models.empty()) bad_input("the folder {} holds no .gguf model", quote(folder.native()));
+  if (models.empty()) bad_input("the folder {} holds no .gguf model{}", quote(folder.native()), catalog.sidecar_note());
   if (models.size() > 1) {
     bad_input("the folder {} holds {} models, such as {} and {}: name one", quote(folder.native()), models.size(),
-              models.begin()->first, std::next(models.begin())->first);
+              quote(models[0].path), quote(models[1].path));
   }
-  return models.begin()->second;
+  hub::require_joined(models.front(), folder);
+  return folder / models.front().files.front().path;
+}
+
+// The user has named the file, so it is refused only if it is a part, or if its name and its header agree.
+void require_model(const fs::path& path) {
+  if (const auto part = PartName::parse(path)) {
+    const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+    for (const hub::Variant& variant : catalog_of(folder).matching(path.filename().native(), hub::Match::kExact)) {
+      hub::require_joined(variant, folder);
+    }
+    if (std::error_code error; fs::exists(path, error)) {
+      bad_input("{} is one part of a file: name the whole, {}", quote(path.native()), quote(part->whole));
+    }
+  }
+  if (!hint_in_name(path.filename())) return;
+  const auto shard = ShardName::parse(path);
+  const auto kind = kind_of_file(shard ? path.parent_path() / shard->sibling(0) : path);
+  if (kind && *kind != GgufKind::kModel && *kind != GgufKind::kFragment) {
+    bad_input("{} is {}, not a model: name the model that it belongs to", quote(path.native()), describe(*kind));
+  }
 }
 
 std::vector<Gguf> read_shards(const fs::path& path) {
@@ -70,7 +92,9 @@ std::vector<Gguf> read_shards(const fs::path& path) {
 
 ModelFiles::ModelFiles(const fs::path& path) {
   std::error_code error;
-  shards_ = read_shards(fs::is_directory(path, error) ? only_model_in(path) : path);
+  const bool is_folder = fs::is_directory(path, error);
+  if (!is_folder) require_model(path);
+  shards_ = read_shards(is_folder ? only_model_in(path) : path);
   for (const Gguf& shard : shards_) {
     for (const GgufTensor& tensor : shard.tensors) {
       if (!tensors_.emplace(tensor.name, &tensor).second) {

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <climits>
+#include <regex>
 
 #include "core/ascii.h"
 
@@ -20,6 +22,17 @@ std::optional<ShardName> ShardName::parse(const std::filesystem::path& path) {
 
 std::string ShardName::sibling(int index) const {
   return fmt::format("{}-{:05}-of-{:05}.gguf", stem, index + 1, count);
+}
+
+std::optional<PartName> PartName::parse(const std::filesystem::path& path) {
+  static const std::regex kPattern(
+      R"((.+\.gguf)[-._](?:(?:part|split)(?:[-._]?(\d{1,5})(?:-?of-?(\d{1,5}))?|[-._][a-z]|[-._]?a[a-z])|\d{3}))",
+      std::regex::icase);
+  const std::string name = path.filename();
+  std::smatch found;
+  if (name.size() > NAME_MAX || !std::regex_match(name, found, kPattern)) return std::nullopt;
+  if (!found[3].matched) return PartName{.whole = found[1]};
+  return PartName{.whole = found[1], .number = std::stoi(found[2]), .count = std::stoi(found[3])};
 }
 
 }  // namespace moraine

@@ -9,8 +9,20 @@
 #include "io/hub/listing.h"
 
 namespace moraine::hub {
+namespace {
 
 namespace fs = std::filesystem;
+
+// Named by its contents where those are known, so that commits share it.
+std::string blob_name(const std::string& commit, const RepositoryFile& file) {
+  if (!file.has_digests()) return sha1(commit + "/" + file.path);
+  if (file.parts.empty()) return file.digest;
+  std::string digests;
+  for (const RepositoryFile& part : file.parts) digests += part.digest;
+  return sha1(digests);
+}
+
+}  // namespace
 
 Cache::Cache(fs::path root, std::string repository)
     : root_(std::move(root)),
@@ -46,13 +58,14 @@ std::vector<RepositoryFile> Cache::files_in(const std::string& commit) const {
   std::error_code error;
   std::vector<RepositoryFile> files;
   for (const fs::directory_entry& each : fs::recursive_directory_iterator(snapshot(commit), error)) {
-    if (each.is_regular_file(error)) files.push_back({each.path().lexically_relative(snapshot(commit))});
+    if (!each.is_regular_file(error)) continue;
+    files.push_back({.path = each.path().lexically_relative(snapshot(commit)), .size = each.file_size(error)});
   }
   return files;
 }
 
 Cache::Entry Cache::entry(const std::string& commit, const RepositoryFile& file) const {
-  const std::string name = file.digest.empty() ? sha1(commit + "/" + file.path) : file.digest;
+  const std::string name = blob_name(commit, file);
   return {file, snapshot(commit) / file.path, folder_ / "blobs" / name, folder_ / "blobs" / (name + ".incomplete"),
           root_ / ".locks" / folder_name_ / (name + ".lock")};
 }

@@ -28,7 +28,7 @@ class Cache {
   std::vector<std::string> commits() const;
 
   std::filesystem::path snapshot(const std::string& commit) const;
-  // Only their paths.
+  // Their paths and sizes.
   std::vector<RepositoryFile> files_in(const std::string& commit) const;
 
   // Where one file of one commit is kept.

@@ -33,22 +33,36 @@ std::string finish(const State& state) {
 
 }  // namespace
 
-Checksum::Checksum(const RepositoryFile& file) : expected_(file.digest) {
-  if (expected_.size() == 64) {
-    states_ = {begin(EVP_sha256())};
-  } else if (!expected_.empty()) {
-    // The hub gives Git's id, which covers a prefix. A mirror that keeps no Git objects may hash the bytes alone.
-    states_ = {begin(EVP_sha1(), fmt::format("blob {}{}", file.size.value_or(0), '\0')), begin(EVP_sha1())};
+Checksum::Checksum(const RepositoryFile& file) {
+  for (const RepositoryFile& source : file.sources()) {
+    Run& run = runs_.emplace_back(Run{.bytes_left = source.size.value_or(0), .expected = source.digest});
+    if (run.expected.size() == 64) {
+      run.states = {begin(EVP_sha256())};
+    } else if (!run.expected.empty()) {
+      // The hub gives Git's id, which covers a prefix. A mirror that keeps no Git objects may hash the bytes alone.
+      run.states = {begin(EVP_sha1(), fmt::format("blob {}{}", run.bytes_left, '\0')), begin(EVP_sha1())};
+    }
   }
 }
 
 void Checksum::add(std::string_view bytes) {
-  for (const State& state : states_) check(EVP_DigestUpdate(state.get(), bytes.data(), bytes.size()));
+  while (!bytes.empty()) {
+    Run& run = runs_[current_];
+    const bool is_last = current_ + 1 == runs_.size();
+    const std::string_view own = is_last ? bytes : bytes.substr(0, run.bytes_left);
+    for (const State& state : run.states) check(EVP_DigestUpdate(state.get(), own.data(), own.size()));
+    bytes.remove_prefix(own.size());
+    if (is_last) return;
+    run.bytes_left -= own.size();
+    if (run.bytes_left == 0) ++current_;
+  }
 }
 
 bool Checksum::matches() {
-  return states_.empty() ||
-         std::ranges::any_of(states_, [&](const State& state) { return finish(state) == expected_; });
+  return std::ranges::all_of(runs_, [](const Run& run) {
+    return run.states.empty() ||
+           std::ranges::any_of(run.states, [&](const State& state) { return finish(state) == run.expected; });
+  });
 }
 
 std::string sha1(std::string_view text) { return finish(begin(EVP_sha1(), text)); }

@@ -11,7 +11,7 @@ struct evp_md_ctx_st;
 
 namespace moraine::hub {
 
-// Follows a file's bytes, to compare them with the digest that the hub gave.
+// Follows a file's bytes, to compare them with the digest that the hub gave, or with that of each of its parts.
 class Checksum {
  public:
   explicit Checksum(const RepositoryFile& file);
@@ -21,8 +21,14 @@ class Checksum {
   bool matches();
 
  private:
-  std::string expected_;
-  std::vector<std::shared_ptr<evp_md_ctx_st>> states_;  // one for each way in which the digest may have been made
+  // A run of bytes with a digest of its own.
+  struct Run {
+    uint64_t bytes_left = 0;
+    std::string expected;
+    std::vector<std::shared_ptr<evp_md_ctx_st>> states;  // one for each way in which the digest may have been made
+  };
+  std::vector<Run> runs_;
+  size_t current_ = 0;
 };
 
 // In hexadecimal.

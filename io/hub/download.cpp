@@ -88,7 +88,7 @@ class PartialFile {
 
 void fetch_blob(Remote& remote, const Cache::Entry& entry) {
   const std::string name = quote(entry.file.path);
-  if (entry.file.digest.empty()) log::warning("the hub gives no checksum for {}, so only its size is checked", name);
+  if (!entry.file.has_digests()) log::warning("the hub gives no checksum for {}, so only its size is checked", name);
   if (entry.partial_bytes() > 0) log::info("resuming {} after {}", name, format_bytes(entry.partial_bytes()));
   PartialFile partial(entry);
   const bool resumed = partial.bytes() > 0;
@@ -100,6 +100,9 @@ void fetch_blob(Remote& remote, const Cache::Entry& entry) {
   }
   if (!sound) {
     fs::remove(entry.partial);
+    if (!entry.file.parts.empty()) {
+      fail(Fault::kInternal, "a part of {} does not match the hub's checksum, and the file was discarded", name);
+    }
     fail(Fault::kInternal, "{} does not match the hub's {} checksum {}, and was discarded", name,
          entry.file.digest.size() == 64 ? "SHA-256" : "SHA-1", entry.file.digest);
   }
@@ -109,7 +112,7 @@ void fetch_blob(Remote& remote, const Cache::Entry& entry) {
 // The same failure, with the file's name and the way on.
 [[noreturn]] void explain(const Error& error, const Reference& reference, const Cache::Entry& entry, bool refused) {
   std::string advice;
-  if (refused && entry.file.size > kLargestPlainFile) {
+  if (refused && entry.file.parts.empty() && entry.file.size > kLargestPlainFile) {
     advice = fmt::format(
         "; a file over 50 GB may be available only through the hub's Xet protocol: run `pip install huggingface_hub "
         "hf_xet` and `hf download {} {} --revision {}`, which fills the same cache",

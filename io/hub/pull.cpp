@@ -6,8 +6,8 @@
 #include "core/ascii.h"
 #include "core/log.h"
 #include "core/units.h"
+#include "io/hub/catalog.h"
 #include "io/hub/download.h"
-#include "io/hub/variants.h"
 #include "io/import/importer.h"
 #include "io/imported_models.h"
 
@@ -29,7 +29,7 @@ class Pull {
   fs::path run() const {
     const std::string commit = cache_.commit_of(reference_.revision);
     if (refresh_ == Refresh::kNever && !commit.empty()) {
-      if (const Found path = ready_in(commit, false)) return *path;
+      if (const Found path = ready_in(commit, Match::kExact)) return *path;
     }
     if (is_offline()) {
       if (refresh_ == Refresh::kVerify) bad_input("the checksums are on the hub, and HF_HUB_OFFLINE is set");
@@ -46,8 +46,10 @@ class Pull {
       log::warning("using the cached {}, which may not be the newest: {}", reference_.repository, failure.what());
       return *path;
     }
-    const std::vector<Variant> variants = variants_in(remote->files());
-    return variants.empty() ? from_safetensors(*remote) : from_gguf(*remote, choose(variants, reference_));
+    Catalog catalog(remote->files(), [&](const RepositoryFile& file) { return kind_on_hub(*remote, file); });
+    const bool has_safetensors = std::ranges::any_of(remote->files(), is_weights);
+    if (catalog.is_empty() || (has_safetensors && !catalog.has_model())) return from_safetensors(*remote);
+    return from_gguf(*remote, catalog.choose(reference_));
   }
 
  private:
@@ -55,12 +57,37 @@ class Pull {
 
   ImportedModel import_of(const std::string& commit) const { return {cache_.folder_name(), commit, reference_.name()}; }
 
-  // A snapshot may hold only some of its commit's files, so a loose match in it may not be the hub's best.
-  Found ready_in(const std::string& commit, bool loosely) const {
-    std::vector<Variant> variants = variants_in(cache_.files_in(commit));
-    std::erase_if(variants, [](const Variant& variant) { return !variant.missing.empty(); });
-    const std::vector<Variant> found = matching(std::move(variants), reference_.quant, loosely);
-    if (found.size() == 1) return cache_.snapshot(commit) / found.front().path;
+  std::optional<GgufKind> kind_on_hub(Remote& remote, const RepositoryFile& file) const {
+    std::vector<RepositoryFile> described{file};
+    remote.describe(described);
+    const fs::path stored = cache_.entry(remote.commit(), described.front()).stored();
+    if (!stored.empty()) return kind_of_file(stored);
+    try {
+      StandIns headers;
+      return kind_of_file(headers.add(remote, described.front()));
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kBadInput) throw;
+      return std::nullopt;
+    }
+  }
+
+  // A snapshot may hold only some of its commit's files, so a loose match in it may not be the hub's best. It is taken
+  // only if the hub cannot be asked, and then `match` is kLoose.
+  Found ready_in(const std::string& commit, Match match) const {
+    const fs::path snapshot = cache_.snapshot(commit);
+    Catalog catalog = Catalog::on_disk(snapshot, cache_.files_in(commit));
+    const std::vector<Variant> best = catalog.matching(reference_.quant, match);
+    catalog.forget_incomplete();
+    const std::vector<Variant> found = catalog.matching(reference_.quant, match);
+    if (found.size() == 1 || (found.size() > 1 && match == Match::kLoose)) {
+      const Variant variant = catalog.choose(reference_);
+      require_joined(variant, snapshot);
+      if (!best.front().missing.empty()) {
+        log::warning("passing over the cached {}, which lacks {}", quote(best.front().label()),
+                     quote(best.front().missing));
+      }
+      return snapshot / variant.path;
+    }
     if (const ImportedModel model = import_of(commit); import_would_do() && model.exists()) return model.path();
     return std::nullopt;
   }
@@ -71,7 +98,7 @@ class Pull {
     if (reference_.revision == Reference::kMain) commits = cache_.commits();
     if (!current.empty()) commits.insert(commits.begin(), current);
     for (const std::string& commit : commits) {
-      if (Found path = ready_in(commit, true)) return path;
+      if (Found path = ready_in(commit, Match::kLoose)) return path;
     }
     for (const std::string& commit : commits) {
       const fs::path folder = cache_.snapshot(commit);
@@ -110,6 +137,14 @@ class Pull {
       for (const Cache::Entry& entry : entries) any_shard = stand_ins_->add(remote, entry.file);
       return any_shard;
     }
+    // Another program has downloaded the parts, which joining them here would fetch again.
+    const auto has_loose_parts = [&](const Cache::Entry& entry) {
+      const auto is_cached = [&](const RepositoryFile& part) {
+        return fs::exists(cache_.snapshot(remote.commit()) / part.path);
+      };
+      return entry.stored().empty() && std::ranges::all_of(entry.file.sources(), is_cached);
+    };
+    if (std::ranges::all_of(entries, has_loose_parts)) require_joined(variant, cache_.snapshot(remote.commit()));
     require_space({space_for(entries)});
     announce(entries, quote(variant.label()));
     download(remote, entries);

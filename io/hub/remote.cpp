@@ -112,7 +112,13 @@ void Remote::ask_about(RepositoryFile& file) {
 
 void Remote::describe(std::vector<RepositoryFile>& files) {
   for (RepositoryFile& file : files) {
-    if (!file.size || file.digest.empty() || commit().empty()) ask_about(file);
+    if (!file.parts.empty()) {
+      describe(file.parts);
+      file.size = 0;
+      for (const RepositoryFile& part : file.parts) *file.size += *part.size;
+    } else if (!file.size || file.digest.empty() || commit().empty()) {
+      ask_about(file);
+    }
     if (!file.size) fail(Fault::kInternal, "the hub does not give the size of {}", quote(file.path));
     if (*file.size > kLargestFile) {
       fail(Fault::kDoesNotFit, "{} would take {} of disk space, above the limit of {}", quote(file.path),
@@ -130,6 +136,19 @@ void Remote::describe(std::vector<RepositoryFile>& files) {
 
 void Remote::read(const RepositoryFile& file, uint64_t first, uint64_t end,
                   const std::function<void(uint64_t, std::string_view)>& receive) {
+  uint64_t start = 0;
+  for (const RepositoryFile& source : file.sources()) {
+    const uint64_t stop = start + source.size.value_or(0);
+    if (std::max(first, start) < std::min(end, stop)) {
+      read_source(source, std::max(first, start) - start, std::min(end, stop) - start,
+                  [&](uint64_t offset, std::string_view piece) { receive(start + offset, piece); });
+    }
+    start = stop;
+  }
+}
+
+void Remote::read_source(const RepositoryFile& file, uint64_t first, uint64_t end,
+                         const std::function<void(uint64_t, std::string_view)>& receive) {
   const uint64_t size = file.size.value_or(0);
   uint64_t offset = 0;
   Request request;

@@ -21,7 +21,7 @@ class Remote {
   const std::string& commit() const { return listing_.commit; }
 
   // One attempt at bytes `first` to `end` of a described file. `receive` gets pieces in order, each with its offset,
-  // and those start from 0 if the server ignores ranges.
+  // and those start before `first` if the server ignores ranges. A file in parts reads as the parts joined.
   void read(const RepositoryFile& file, uint64_t first, uint64_t end,
             const std::function<void(uint64_t, std::string_view)>& receive);
 
@@ -29,6 +29,8 @@ class Remote {
   std::optional<Response> try_get(const Url& url);
   bool list_tree(const std::string& revision, const std::string& folder, Listing& listing);
   void ask_about(RepositoryFile& file);
+  void read_source(const RepositoryFile& file, uint64_t first, uint64_t end,
+                   const std::function<void(uint64_t, std::string_view)>& receive);
   void send_for(const RepositoryFile& file, const Request& request,
                 const std::function<bool(const Response&)>& is_enough = {});
 

@@ -7,6 +7,10 @@
 
 namespace moraine::hub {
 
+bool RepositoryFile::has_digests() const {
+  return std::ranges::none_of(sources(), [](const RepositoryFile& source) { return source.digest.empty(); });
+}
+
 bool is_safe_path(std::string_view path) {
   const auto is_name = [](std::string_view part) {
     return !part.empty() && part != "." && part != ".." && part.size() <= NAME_MAX;

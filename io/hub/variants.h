@@ -1,33 +1,33 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "io/hub/reference.h"
+#include "io/hub/quant_tag.h"
 #include "io/hub/repository_file.h"
 
-// Which of a repository's GGUF files make which model, and which of those the user means.
+// Which GGUF files of a repository or a folder belong together. Only their names are looked at.
 namespace moraine::hub {
 
+// One file, or the shards of one. It may turn out to be a sidecar and no model: see Catalog.
 struct Variant {
-  std::string quant;                  // such as "UD-Q4_K_XL", in lower case; empty if its names state none
-  std::string path;                   // of the first shard
-  std::vector<RepositoryFile> files;  // the shards that are there, in order
-  std::string missing;                // the first shard that is not
+  std::string path;  // of the first shard
+  std::string stem;  // `path` in lower case, without the shard's number and the extension
+  QuantTag tag;
+  std::vector<RepositoryFile> files;  // the shards that are there, in order; each may be in parts
+  std::string missing;                // the first shard or part that is not
 
   // As QUANT would name it.
   std::string label() const;
+  // Of the files whose sizes are known.
+  uint64_t bytes() const;
 };
 
-// Leaves out vision projectors and importance matrices.
+// In the order of their stems. A model that is offered whole, in shards and in parts is listed once.
 std::vector<Variant> variants_in(const std::vector<RepositoryFile>& files);
 
-// Those whose quant, file or folder is `wanted`, in any letter case; if that is empty, those of the default quant.
-// With `loosely`, Q4_K_XL finds UD-Q4_K_XL if it finds nothing else.
-std::vector<Variant> matching(std::vector<Variant> variants, std::string_view wanted, bool loosely);
-
-// The one that matches and is complete, or an Error that says what there is.
-Variant choose(const std::vector<Variant>& variants, const Reference& reference);
+// Refuses a variant that lies below `folder` in parts, with the command that joins them.
+void require_joined(const Variant& variant, const std::filesystem::path& folder);
 
 }  // namespace moraine::hub

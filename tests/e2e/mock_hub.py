@@ -89,7 +89,7 @@ def git_id(data):
 
 
 def is_large(path):
-    return path.endswith((".gguf", ".safetensors"))
+    return ".gguf" in path or path.endswith(".safetensors")
 
 
 def as_json(value, headers=None):

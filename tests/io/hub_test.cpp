@@ -4,11 +4,11 @@
 #include <filesystem>
 #include <random>
 
+#include "io/hub/catalog.h"
 #include "io/hub/checksum.h"
 #include "io/hub/header_values.h"
 #include "io/hub/http.h"
 #include "io/hub/listing.h"
-#include "io/hub/variants.h"
 #include "tests/support/errors.h"
 
 namespace moraine::hub {
@@ -30,57 +30,6 @@ TEST(HubReferenceTest, RefusesWhatIsNoRepository) {
        {"", "a", "a/", "/b", "a/b/c", "../b", "a/..", "a--b/c", "a/b:", "a/b@", "a/b@../x", "a/b c"}) {
     EXPECT_THAT([&] { Reference::parse(text); }, IsRefused("ORG/REPO")) << text;
   }
-}
-
-std::string chosen(const std::vector<std::string>& paths, const std::string& quant) {
-  std::vector<RepositoryFile> files;
-  files.reserve(paths.size());
-  for (const std::string& path : paths) files.push_back({path});
-  return choose(variants_in(files), {.repository = "a/b", .quant = quant}).path;
-}
-
-TEST(HubVariantsTest, AQuantFindsItsOwnFileInAnyOrder) {
-  const std::vector<std::pair<std::string, std::string>> cases = {
-      {"", "Qwen3-4B-Q4_K_M.gguf"},
-      {"q4_k_m", "Qwen3-4B-Q4_K_M.gguf"},
-      {"UD-Q4_K_M", "Qwen3-4B-UD-Q4_K_M.gguf"},
-      {"Q4_K_XL", "UD-Q4_K_XL/Qwen3-4B-UD-Q4_K_XL-00001-of-00002.gguf"},
-      {"UD-Q4_K_XL", "UD-Q4_K_XL/Qwen3-4B-UD-Q4_K_XL-00001-of-00002.gguf"},
-      {"Q2_K", "Qwen3-4B.Q2_K.gguf"},
-      {"Q2_K_L", "Qwen3-4B.Q2_K_L.gguf"},
-      {"IQ4_XS", "Qwen3-4B.i1-IQ4_XS-imatrix.gguf"},
-      {"F16", "qwen3_4b_f16.gguf"},
-      {"BF16", "Qwen3-4B-BF16.gguf"},
-      {"Q8_0", "Q8_0/model.gguf"},
-      {"Q6_K", "Qwen3-BF16-Q6_K.gguf"},
-      {"plain.GGUF", "plain.gguf"}};
-  std::vector<std::string> paths = {"UD-Q4_K_XL/Qwen3-4B-UD-Q4_K_XL-00002-of-00002.gguf", "mmproj-F16.gguf",
-                                    "imatrix_unsloth.gguf", "Q4_K_M.md"};
-  for (const auto& [quant, path] : cases) {
-    if (std::ranges::count(paths, path) == 0) paths.push_back(path);
-  }
-  std::mt19937 random(1);
-  for (const auto& [quant, path] : cases) {
-    std::ranges::shuffle(paths, random);
-    EXPECT_EQ(chosen(paths, quant), path) << quant;
-  }
-}
-
-TEST(HubVariantsTest, TheDefaultIsNearFourBits) {
-  EXPECT_EQ(chosen({"m-BF16.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf"}, ""), "m-Q8_0.gguf");
-  EXPECT_EQ(chosen({"m-IQ4_NL.gguf", "m-Q5_K_M.gguf"}, ""), "m-IQ4_NL.gguf");
-  EXPECT_EQ(chosen({"model.gguf", "m.imatrix.gguf", "m-mmproj-Q4_K_M.gguf"}, ""), "model.gguf");
-}
-
-TEST(HubVariantsTest, RefusesToGuess) {
-  EXPECT_THAT([] { chosen({"m-BF16.gguf", "m-Q2_K_L.gguf"}, "F16"); }, IsRefused("'BF16', 'Q2_K_L'"));
-  EXPECT_THAT([] { chosen({"m-Q2_K_L.gguf"}, "Q2_K"); }, IsRefused("no quant"));
-  EXPECT_THAT([] { chosen({"a-Q4_0.gguf", "b-Q4_0.gguf"}, ""); }, IsRefused("'a-Q4_0.gguf', 'b-Q4_0.gguf'"));
-  EXPECT_THAT([] { chosen({"m-00001-of-00003.gguf", "m-00003-of-00003.gguf"}, ""); }, IsRefused("00002-of-00003"));
-}
-
-TEST(HubVariantsTest, AModelOfferedWholeAndSplitIsOne) {
-  EXPECT_EQ(chosen({"m-Q4_0.gguf", "m-Q4_0-00001-of-00002.gguf"}, "Q4_0"), "m-Q4_0.gguf");
 }
 
 TEST(HubHeadersTest, Link) {
@@ -123,8 +72,8 @@ TEST(HubListingTest, AHiddenDigestIsNotReplacedByThePointers) {
       R"([{{"path": "a", "oid": "{0}", "size": -1}}, {{"path": "b", "oid": "{0}", "size": 1, "lfs": {{"oid": "**", "size": 9}}}}])",
       id));
   ASSERT_EQ(listing->files.size(), 2U);
-  EXPECT_THAT(listing->files[0], testing::FieldsAre("a", std::nullopt, id));
-  EXPECT_THAT(listing->files[1], testing::FieldsAre("b", 9U, ""));
+  EXPECT_THAT(listing->files[0], testing::FieldsAre("a", std::nullopt, id, testing::IsEmpty()));
+  EXPECT_THAT(listing->files[1], testing::FieldsAre("b", 9U, "", testing::IsEmpty()));
   EXPECT_EQ(parse_model_info(R"({"sha": "../x", "siblings": 3})")->commit, "");
   EXPECT_FALSE(parse_tree("<html>"));
 }
@@ -155,8 +104,8 @@ TEST(HubPropertyTest, NoTextEscapesItsFolderOrUpsetsAParser) {
     if (!is_safe_path(text)) continue;
     ++safe;
     EXPECT_EQ((std::filesystem::path("/cache") / text).lexically_normal().native(), "/cache/" + text);
-    const std::vector<Variant> variants = variants_in({{text}});
-    EXPECT_EQ(matching(variants, text, false).size(), variants.size()) << text;
+    Catalog catalog({{text}}, [](const RepositoryFile&) { return std::nullopt; });
+    EXPECT_EQ(catalog.matching(text, Match::kExact).size(), variants_in({{text}}).size()) << text;
   }
   EXPECT_GT(safe, 5000);
 }
