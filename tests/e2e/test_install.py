@@ -118,6 +118,8 @@ def test_the_deb_holds_the_tree_and_needs_no_nvidia_package(build, prefix, tmp_p
     depends = output_of("dpkg-deb", "--field", package, "Depends")
     assert all(name in depends for name in ("libc6", "libtbb", "liburing", "libhwloc"))
     assert not re.search("cuda|cublas|nvidia", depends)
+    hardware = r"needs driver 5\d\d or later, and cuBLAS 1\d" if (build / MODULE).exists() else "CPU alone\\."
+    assert re.search(hardware, output_of("dpkg-deb", "--field", package, "Description"))
 
     for mode, owner, *_ in map(str.split, output_of("dpkg-deb", "--contents", package).splitlines()):
         assert (mode in ("drwxr-xr-x", "-rwxr-xr-x", "-rw-r--r--"), owner) == (True, "root/root")

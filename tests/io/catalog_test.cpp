@@ -170,7 +170,7 @@ struct Published {
     for (const auto& [tag, bits] : kTags) {
       if (random() % 2 == 0) {
         const std::string folder = random() % 3 == 0 ? tag + std::string("/") : "";
-        add_model(tag, folder + name + mark + tag, bits * kGigabyte, random);
+        add_model(tag, fmt::format("{}{}{}{}", folder, name, mark, tag), bits * kGigabyte, random);
       }
       if (random() % 3 == 0) {
         const std::string path = pick({"mtp-", "dspark-", "dflash-", "eagle3-", "MTP/mtp-", "mmproj-"}) + name;
