@@ -22,6 +22,12 @@ namespace {
 
 Descriptor open_to_read(const std::filesystem::path& path, int flags) {
   Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
+  if (!descriptor && errno == EMFILE) {
+    fail(Fault::kInternal,
+         "cannot open {}: too many open files. A model needs two for each shard; raise the hard limit "
+         "(`ulimit -Hn`, or LimitNOFILE in a systemd unit)",
+         quote(path.native()));
+  }
   if (!descriptor) bad_input("cannot open {}: {}", quote(path.native()), system_message(errno));
   return descriptor;
 }

@@ -298,6 +298,7 @@ Exit status: 0 done, 2 bad input, 3 does not fit or the device is unusable, 1 an
 
 int main(int argc, char** argv) {
   never_die_by_signal();
+  raise_open_file_limit();
   exit_on_signal(static_cast<int>(Fault::kInternal));
   try {
     parse_and_run(argc, argv);

@@ -7,11 +7,14 @@
 
 #include "app/wakeup.h"
 
-// The process's signals and standard streams.
+// The process's signals, limits and standard streams.
 namespace moraine::cli {
 
 // From here on the process ends only with an exit status: a closed pipe is a write error, and std::terminate is 1.
 void never_die_by_signal();
+
+// Raises the soft limit on open files to the hard one. The usual 1,024 is too few for a model with a shard a tensor.
+void raise_open_file_limit();
 
 // SIGINT and SIGTERM end the process at once with this status, except while a SignalCatcher has them.
 void exit_on_signal(int status);
