@@ -3,6 +3,7 @@
 #include "app/cli/process.h"
 #include "app/cli/wrap.h"
 #include "engine/loading.h"
+#include "engine/model_text.h"
 #include "io/json.h"
 #include "io/model_source.h"
 
@@ -78,6 +79,7 @@ void plan_command(const PlanOptions& options) {
   const Config config = read_settings(options);
   hub::StandIns stand_ins;
   const ModelFile file(locate_model(config.model.path, hub::Refresh::kNever, &stand_ins));
+  const ModelText text(file, config.model.chat_template);  // It refuses the tokenizers and templates that serve would.
   if (!options.machine_file.empty()) {
     const Machine machine = machine_from(read_machine_file(options.machine_file), config);
     return show(file, machine, options.json,
