@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <span>
 
 #include "core/activation.h"
@@ -57,7 +58,18 @@ struct Rope {
   int first = 0;                       // even
 };
 
-// Each head of q and k is RMS-normalised, where a weight is given, and then rotated.
+// Sharpens attention at far positions, by multiplying each query by at(position).
+struct QueryTemperature {
+  float scale = 0;  // 0 leaves queries as they are
+  int length = 1;
+
+  MORAINE_HD float at(int position) const {
+    const int lengths_passed = position / length;
+    return 1 + scale * logf(1 + static_cast<float>(lengths_passed));
+  }
+};
+
+// Each head of q and k is RMS-normalised, where a weight is given, and then rotated. q then gets its temperature.
 struct Qkv {
   Rows q;                         // [rows][heads * head_size]; may be null and 0 wide
   Rows k;                         // [rows][kv_heads * head_size]; likewise, if the layout has no heads
@@ -67,6 +79,7 @@ struct Qkv {
   float epsilon = 0;
   Rope rope;
   int unnormed = 0;  // values at the end of a head that the norms, and their weights, leave out; even
+  QueryTemperature temperature;
 };
 
 // Causal attention. Query head h uses KV head h / (heads / kv_heads).

@@ -119,6 +119,8 @@ void rotate_and_store_row(const Batch& batch, const Qkv& qkv, const KvLayout& la
       rotation.apply(head);
     }
   }
+  if (qkv.temperature.scale != 0)
+    Eigen::Map<Eigen::ArrayXf>(qkv.q.row(row), qkv.q.width) *= qkv.temperature.at(position);
   for (int head = 0; head < layout.kv_heads; ++head) {
     std::byte* block = untagged(table.block(batch.slots[row], key / layout.block_tokens));
     layout.write(block, head, key, qkv.k.row(row) + head * size);

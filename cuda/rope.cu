@@ -4,8 +4,11 @@
 namespace moraine::cuda {
 namespace {
 
+// Whether all values of a query head change, and not only the pairs that turn.
+MORAINE_HD bool changes_whole_queries(const Qkv& qkv) { return qkv.q_norm != nullptr || qkv.temperature.scale != 0; }
+
 // Grid: rows, heads of q, k and v in that order. A thread takes two values: a pair that turns, or two that do not.
-// Without a norm, the rest of a head of q stays as it is, and a block takes the turning pairs of several heads.
+// Where the rest of a head of q stays as it is, a block takes the turning pairs of several heads.
 struct RotateAndStore {
   static constexpr int kThreads = KvLayout::kMaxLatentSize / 2;
 
@@ -26,7 +29,7 @@ struct RotateAndStore {
 
     int q_head = static_cast<int>(blockIdx.y);
     int turn = thread_id() - rope.first / 2;
-    if (is_q && norm == nullptr) {
+    if (is_q && !changes_whole_queries(qkv)) {
       const int item = q_head * block_threads() + thread_id();
       q_head = item / (rope.dims / 2);
       turn = item % (rope.dims / 2);
@@ -73,8 +76,9 @@ struct RotateAndStore {
     }
     if (!exists) return;
     if (is_q) {
-      head[first] = pair.x;
-      head[second] = pair.y;
+      const float temperature = qkv.temperature.scale == 0 ? 1 : qkv.temperature.at(position);
+      head[first] = pair.x * temperature;
+      head[second] = pair.y * temperature;
     } else {
       uint16_t* cached = layout.halves(block, kv_head, key);
       cached[first] = float_to_half(pair.x);
@@ -100,7 +104,7 @@ void rotate_and_store(const Queue& queue, const Batch& batch, const Qkv& qkv, co
                       BlockTable table) {
   const int heads = qkv.q.width / layout.head_size;
   const int threads = round_up(layout.head_size / 2, kWarp);
-  const int q_blocks = qkv.q_norm != nullptr ? heads : ceil_div(heads * (qkv.rope.dims / 2), threads);
+  const int q_blocks = changes_whole_queries(qkv) ? heads : ceil_div(heads * (qkv.rope.dims / 2), threads);
   launch(queue, RotateAndStore{batch.positions, batch.slots, qkv, layout, table, q_blocks},
          dim3(batch.rows, q_blocks + (layout.latent() ? 1 : 2) * layout.kv_heads), threads);
 }

@@ -39,7 +39,8 @@ class Rotate : public OpTest {
   }
 
   // With `unnormed`, only keys have a norm, as in latent attention.
-  void check(const Step& step, int heads, const KvLayout& layout, Rope rope, bool normed, int unnormed = 0) {
+  void check(const Step& step, int heads, const KvLayout& layout, Rope rope, bool normed, int unnormed = 0,
+             QueryTemperature temperature = {}) {
     const int size = layout.head_size;
     const int kv_width = layout.kv_heads * size;
     const std::vector<float> q = normals(step.rows() * heads * size);
@@ -62,7 +63,8 @@ class Rotate : public OpTest {
                   k_norm.empty() ? nullptr : on_k_norm.data(),
                   kEpsilon,
                   rope,
-                  unnormed};
+                  unnormed,
+                  temperature};
     const BlockTable table = kv_width == 0 ? BlockTable{} : cache.upload(backend());
     issue(step, [&] { backend().rotate_and_store(step.batch(), qkv, layout, table); });
 
@@ -76,6 +78,10 @@ class Rotate : public OpTest {
       for (int head = 0; head < heads; ++head) {
         const int first = (row * heads + head) * size;
         rotate({&q[first], &q[first] + size}, q_norm, rope, frequencies, position, kRounding, &expected_q[first]);
+      }
+      const double warmth = 1 + temperature.scale * std::log1p(std::floor(1.0 * position / temperature.length));
+      for (Near& near : std::span(expected_q).subspan(row * heads * size, heads * size)) {
+        near = {near.value * warmth, near.tolerance * warmth};
       }
       const int key = position / layout.ratio;
       for (int head = 0; head < layout.kv_heads && position % layout.ratio == layout.ratio - 1; ++head) {
@@ -130,6 +136,18 @@ TEST_P(Rotate, TurnsTheEndOfALatentKeyAndNormalisesTheRest) {
     for (const DType type : {DType::kF16, kQ8}) {
       check(*step, 128, latent_layout(32, 576, 512, type), {RopeStyle::kPairs, 64, nullptr, 1, 512}, true, 64);
     }
+  }
+}
+
+TEST_P(Rotate, TheTemperatureScalesWholeQueriesAndNoKeys) {
+  constexpr QueryTemperature kTemperature{.scale = 0.3F, .length = 16};
+  const Step eager = eager_step({{0, 5, 14, 2}, {0, 1, 70, 0}});
+  const Step replayed = replayed_step({15, -1, 16, 320});
+  for (const Step* step : {&eager, &replayed}) {
+    for (const bool normed : {false, true}) {
+      check(*step, 6, {16, 2, 72, 48}, {RopeStyle::kHalves, 24}, normed, 0, kTemperature);
+    }
+    check(*step, 5, latent_layout(32, 576, 512), {RopeStyle::kPairs, 64, nullptr, 1, 512}, true, 64, kTemperature);
   }
 }
 
