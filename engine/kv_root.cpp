@@ -14,12 +14,10 @@ BlockKey model_key(const ModelFiles& files) {
   return key;
 }
 
-BlockKey kv_root(const BlockKey& model, const BlockFormat& format) {
-  // Raised when a correction changes the keys or values that a model computes, so that stored ones are not reused.
-  constexpr uint64_t kArithmetic = 1;
-  const std::array<uint64_t, 5> layout = {kArithmetic, static_cast<uint64_t>(info(format.layout(0).type).gguf_id),
-                                          static_cast<uint64_t>(format.tokens()), format.bytes(),
-                                          format.state().bytes(1 << 30)};
+BlockKey kv_root(const BlockKey& model, int revision, const BlockFormat& format) {
+  const std::array<uint64_t, 5> layout = {
+      static_cast<uint64_t>(revision), static_cast<uint64_t>(info(format.layout(0).type).gguf_id),
+      static_cast<uint64_t>(format.tokens()), format.bytes(), format.state().bytes(1 << 30)};
   return chain(model, std::as_bytes(std::span(layout)));
 }
 

@@ -10,6 +10,7 @@ namespace moraine {
 BlockKey model_key(const ModelFiles& files);
 
 // The key that all of a model's KV blocks descend from. It covers all that their bytes depend on besides tokens.
-BlockKey kv_root(const BlockKey& model, const BlockFormat& format);
+// `revision` is the model's ModelShape::kv_revision.
+BlockKey kv_root(const BlockKey& model, int revision, const BlockFormat& format);
 
 }  // namespace moraine

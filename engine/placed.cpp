@@ -52,7 +52,7 @@ std::unique_ptr<RoutedExperts> reserve_experts(const ModelFile& model, Devices& 
 Placed::Placed(ModelFile& model, Devices& devices, const Config& config, Plan planned, KeptCopy& kept)
     : plan(std::move(planned)),
       key(model_key(model.files)),
-      root(kv_root(key, plan.format)),
+      root(kv_root(key, model.model->shape().kv_revision, plan.format)),
       disk(open_disk(model, plan, config, root)),
       recorder(devices.backend(), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
       profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),

@@ -1,7 +1,6 @@
 #include "io/gguf.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "core/error.h"
@@ -108,18 +107,17 @@ auto read_list(Cursor& in, uint64_t bytes_each, Read read) {
   return values;
 }
 
-// Empty for a list of lists, which no model needs and which is passed over.
-std::optional<Metadata::Value> read_array(Cursor& in, int depth) {
+Metadata::Value read_array(Cursor& in, int depth) {
   const auto type = in.number<uint32_t>();
   if (type == kString) return read_list(in, 8, [&] { return in.string(); });
   if (type == kF32 || type == kF64) return read_list(in, 4, [&] { return read_real(in, type); });
   if (type != kArray) return read_list(in, 1, [&] { return read_integer(in, type); });
   if (depth > 8) in.reject("nests lists too deeply");
   for (uint64_t left = in.count(12); left > 0; --left) read_array(in, depth + 1);
-  return std::nullopt;
+  return Metadata::NestedList{};
 }
 
-std::optional<Metadata::Value> read_value(Cursor& in) {
+Metadata::Value read_value(Cursor& in) {
   const auto type = in.number<uint32_t>();
   if (type == kArray) return read_array(in, 0);
   if (type == kString) return in.string();
@@ -215,9 +213,7 @@ Gguf read_gguf(const std::filesystem::path& path) {
     in.now_reading(fmt::format("key number {}", i + 1));
     std::string key = in.string();
     in.now_reading("key " + quote(key));
-    if (auto value = read_value(in); value && !gguf.metadata.add(std::move(key), std::move(*value))) {
-      in.reject("occurs twice");
-    }
+    if (!gguf.metadata.add(std::move(key), read_value(in))) in.reject("occurs twice");
   }
   for (uint64_t i = 0; i < tensors; ++i) {
     in.now_reading(fmt::format("tensor number {}", i + 1));
@@ -226,16 +222,6 @@ Gguf read_gguf(const std::filesystem::path& path) {
   gguf.header_bytes = in.offset();
   place_tensors(gguf, in);
   return gguf;
-}
-
-std::string gguf_type_name(uint32_t type_id) {
-  constexpr std::array<std::string_view, 41> kNames = {
-      "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
-      "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
-      "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
-      "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4"};
-  const bool named = type_id < kNames.size() && !kNames[type_id].empty();
-  return named ? std::string(kNames[type_id]) : fmt::format("number {}", type_id);
 }
 
 }  // namespace moraine

@@ -31,7 +31,9 @@ struct Gguf {
 
 Gguf read_gguf(const std::filesystem::path& path);
 
-// GGUF's name for a tensor type, supported or not.
+// ggml's name for a tensor type, supported or not.
 std::string gguf_type_name(uint32_t type_id);
+// The name of a type that only the fork ik_llama.cpp has; empty for any other.
+std::string_view ik_llama_type_name(uint32_t type_id);
 
 }  // namespace moraine

@@ -12,14 +12,22 @@ namespace moraine {
 // The keys of a GGUF file. Integers of every width are int64_t, reals are double, and arrays of booleans are integers.
 class Metadata {
  public:
+  // Stands for a list of lists, whose contents no model needs.
+  struct NestedList {
+    bool operator==(const NestedList&) const = default;
+  };
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>, std::vector<double>,
-                             std::vector<std::string>>;
+                             std::vector<std::string>, NestedList>;
 
   // `source` names the file in errors.
   explicit Metadata(std::string source = {}) : source_(std::move(source)) {}
 
   // Returns false, changing nothing, if the key is already there.
   bool add(std::string key, Value value) { return values_.emplace(std::move(key), std::move(value)).second; }
+
+  const std::string& source() const { return source_; }
+  // In the order of their names.
+  const std::map<std::string, Value, std::less<>>& all() const { return values_; }
 
   // Null if the key is absent.
   const Value* find_any(std::string_view key) const {
@@ -58,5 +66,8 @@ class Metadata {
   std::string source_;
   std::map<std::string, Value, std::less<>> values_;
 };
+
+// A short form of a value, for a message.
+std::string describe(const Metadata::Value& value);
 
 }  // namespace moraine

@@ -3,6 +3,49 @@
 #include <fmt/core.h>
 
 namespace moraine {
+namespace {
+
+constexpr int kMaxBlocks = 1024;
+
+// Counts the model's own layers, and ignores the blocks after them that predict further tokens (MTP). Publishers
+// disagree on whether block_count includes those, and on whether the file does, so the tensors decide.
+int count_layers(const Hyperparameters& keys, Weights& weights) {
+  const auto prefix = [](int block) { return fmt::format("blk.{}.", block); };
+  const auto predicts = [&](int block) { return weights.has_any_starting(prefix(block) + "nextn."); };
+  const int blocks = keys.count("block_count", 1, kMaxBlocks);
+  const int first_announced = blocks - keys.count("nextn_predict_layers", 0, blocks - 1, 0);
+
+  int layers = blocks;
+  for (; layers > 1; --layers) {
+    const int last = layers - 1;
+    const bool left_out = last >= first_announced && !weights.has_any_starting(prefix(last));
+    if (!left_out && !predicts(last)) break;
+    weights.ignore(prefix(last));
+  }
+  for (int block = blocks; block < kMaxBlocks && predicts(block); ++block) weights.ignore(prefix(block));
+  weights.ignore("mtp.");
+  return layers;
+}
+
+// A vision encoder, its projector, and the routing bias of image tokens. Text never reaches them.
+void ignore_image_tensors(Weights& weights, int layers) {
+  weights.ignore("v.");
+  weights.ignore("mm.");
+  for (int layer = 0; layer < layers; ++layer) weights.ignore(fmt::format("blk.{}.exp_probs_b_vl.", layer));
+}
+
+// Without a key of its own, feed_forward_length may be one expert's width (Mixtral) or that of all the experts that a
+// token uses (Qwen3 MoE), so only the tensors tell.
+int read_expert_hidden(const ModelBuilder& model) {
+  constexpr std::string_view kKey = "expert_feed_forward_length";
+  if (model.keys.count(kKey, 0, kMaxWidth, 0) > 0) return model.keys.count(kKey, 8, kMaxWidth);
+  for (const std::string_view part : {"ffn_down_exps.weight", "ffn_down.0.weight"}) {
+    if (const auto name = model.find_in_layers(part)) return model.weights.cols_of(*name);
+  }
+  return model.keys.count("feed_forward_length", 8, kMaxWidth);
+}
+
+}  // namespace
 
 ModelBuilder::ModelBuilder(const Hyperparameters& model_keys, Weights& model_weights)
     : keys(model_keys),
@@ -12,11 +55,8 @@ ModelBuilder::ModelBuilder(const Hyperparameters& model_keys, Weights& model_wei
             .width = keys.count("embedding_length", 8, kMaxWidth),
             .heads = keys.count("attention.head_count", 1, 1024)},
       epsilon(keys.positive("attention.layer_norm_rms_epsilon")) {
-  // The last blocks may be for predicting further tokens, which is no part of the model's own output.
-  const int blocks = keys.count("block_count", 1, 1024);
-  shape.layers = blocks - keys.count("nextn_predict_layers", 0, blocks - 1, 0);
-  for (int block = shape.layers; block < blocks; ++block) weights.ignore(fmt::format("blk.{}.", block));
-  weights.ignore("mtp.");
+  shape.layers = count_layers(keys, weights);
+  ignore_image_tensors(weights, shape.layers);
 
   const int pooling = keys.count("pooling_type", 0, 4, 0);
   shape.pooling = pooling == 1 ? Pooling::kMean : pooling == 2 ? Pooling::kFirst : Pooling::kLast;
@@ -24,8 +64,14 @@ ModelBuilder::ModelBuilder(const Hyperparameters& model_keys, Weights& model_wei
   shape.experts = keys.count("expert_count", 0, Routes::kMaxExperts, 0);
   if (shape.experts == 0) return;
   shape.experts_per_token = keys.count("expert_used_count", 1, std::min(shape.experts, Routes::kMaxPerToken));
-  const bool has_own_key = keys.count("expert_feed_forward_length", 0, kMaxWidth, 0) > 0;
-  shape.expert_hidden = keys.count(has_own_key ? "expert_feed_forward_length" : "feed_forward_length", 8, kMaxWidth);
+  shape.expert_hidden = read_expert_hidden(*this);
+}
+
+std::optional<std::string> ModelBuilder::find_in_layers(std::string_view part) const {
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    if (std::string name = fmt::format("blk.{}.{}", layer, part); weights.has(name)) return name;
+  }
+  return std::nullopt;
 }
 
 int ModelBuilder::add_paged(const KvShape& keys_and_values) {

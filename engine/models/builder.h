@@ -9,8 +9,6 @@
 // What layers are made with. Each takes its tensors when it is made, and notes in the shape what it will need.
 namespace moraine {
 
-inline constexpr int kMaxWidth = 1 << 18;
-
 struct ModelBuilder {
   // Reads the keys that every family has.
   ModelBuilder(const Hyperparameters& model_keys, Weights& model_weights);
@@ -24,6 +22,12 @@ struct ModelBuilder {
   int head_size(std::string_view key, int largest, std::optional<int> fallback = {}) const;
   // `count` heads of `size` values together, which `key` is blamed for if they are too many.
   int joined(std::string_view key, int count, int size) const;
+
+  // The full name of PART in the first layer that has it.
+  std::optional<std::string> find_in_layers(std::string_view part) const;
+  // Called where a correction has changed the keys and values that this kind of file gives, so that those on disk from
+  // before it are not reused. Other models keep theirs.
+  void revise_kv() { shape.kv_revision = 2; }
 
   const Hyperparameters& keys;
   Weights& weights;
@@ -53,7 +57,7 @@ class Branch {
 class Linear {
  public:
   Linear() = default;
-  explicit Linear(const Matrix* weights) : weights_(weights) {}
+  explicit Linear(const Matrix* weights, const Matrix* bias = nullptr) : weights_(weights), bias_(bias) {}
   // PART.weight, and PART.bias if the file has one.
   Linear(const LayerBuilder& layer, const std::string& part, int inputs, int outputs)
       : weights_(layer.model.weights.matrix(layer.name(part + ".weight"), inputs, outputs)),

@@ -2,25 +2,35 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace moraine {
 
 int Hyperparameters::count(std::string_view key, int lowest, int highest, std::optional<int> fallback) const {
-  const int64_t value = fallback ? metadata_.get_or<int64_t>(full(key), *fallback) : metadata_.get<int64_t>(full(key));
+  const std::string name = read(key);
+  int64_t value = 0;
+  if (const auto* list = std::get_if<std::vector<int64_t>>(metadata_.find_any(name))) {
+    if (list->empty() || std::ranges::count(*list, list->front()) != std::ssize(*list)) {
+      reject(key, fmt::format("is {}, expected the same count for every layer", describe(*list)));
+    }
+    value = list->front();
+  } else {
+    value = fallback ? metadata_.get_or<int64_t>(name, *fallback) : metadata_.get<int64_t>(name);
+  }
   if (value < lowest || value > highest) reject(key, fmt::format("is {}, expected {} to {}", value, lowest, highest));
   return static_cast<int>(value);
 }
 
 float Hyperparameters::positive(std::string_view key, std::optional<float> fallback) const {
-  const auto value = static_cast<float>(fallback ? metadata_.get_or(full(key), 0.0) : metadata_.get<double>(full(key)));
+  const auto value = static_cast<float>(fallback ? metadata_.get_or(read(key), 0.0) : metadata_.get<double>(read(key)));
   if (value == 0 && fallback) return *fallback;
   if (!std::isfinite(value) || value <= 0) reject(key, fmt::format("is {}, expected a number above 0", value));
   return value;
 }
 
 double Hyperparameters::of_layer(std::string_view key, int layer, std::optional<double> fallback) const {
-  const Metadata::Value* stored = metadata_.find_any(full(key));
+  const Metadata::Value* stored = metadata_.find_any(read(key));
   if (stored == nullptr && fallback) return *fallback;
   if (stored == nullptr) reject(key, "is missing");
   const auto number = [&]<class T>(const T& value) -> double {
@@ -37,8 +47,13 @@ double Hyperparameters::of_layer(std::string_view key, int layer, std::optional<
   return std::visit(number, *stored);
 }
 
-std::string Hyperparameters::text(std::string_view key, std::string fallback) const {
-  return metadata_.get_or(full(key), std::move(fallback));
+std::string Hyperparameters::text(std::string_view key, std::string_view fallback) const {
+  const auto* stated = metadata_.find<std::string>(read(key));
+  return stated == nullptr || stated->empty() ? std::string(fallback) : *stated;
+}
+
+bool Hyperparameters::is_list(std::string_view key) const {
+  return std::get_if<std::vector<int64_t>>(metadata_.find_any(full(key))) != nullptr;
 }
 
 }  // namespace moraine

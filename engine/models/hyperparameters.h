@@ -1,25 +1,36 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "io/gguf_metadata.h"
 
 namespace moraine {
 
-// An architecture's keys, named without its prefix, and checked against the range that makes sense.
+// An architecture's keys, named without its prefix, and checked against the range that makes sense. It remembers which
+// were read, because a file with others is refused (see unread_keys.h). So read a key only in order to apply it.
 class Hyperparameters {
  public:
   Hyperparameters(const Metadata& metadata, const std::string& architecture)
       : metadata_(metadata), prefix_(architecture + ".") {}
 
-  // Without a fallback, the key is required.
+  // Without a fallback, the key is required. The file may give a list that has the same count for every layer.
   int count(std::string_view key, int lowest, int highest, std::optional<int> fallback = {}) const;
   // Finite and above zero. Converters write 0 for "not set", so that too gives the fallback.
   float positive(std::string_view key, std::optional<float> fallback = {}) const;
-  bool flag(std::string_view key, bool fallback) const { return metadata_.get_or(full(key), fallback); }
+  bool flag(std::string_view key, bool fallback) const { return metadata_.get_or(read(key), fallback); }
   // From a list with a number for each layer, or from one number for all.
   double of_layer(std::string_view key, int layer, std::optional<double> fallback = {}) const;
-  std::string text(std::string_view key, std::string fallback) const;
+  // An empty text too gives the fallback.
+  std::string text(std::string_view key, std::string_view fallback) const;
+
+  // These do not count as reading the key.
+  bool has(std::string_view key) const { return metadata_.find_any(full(key)) != nullptr; }
+  bool is_list(std::string_view key) const;
+  bool was_read(std::string_view key) const { return read_.contains(key); }
+
+  // All of the file's keys, with their prefixes.
+  const Metadata& metadata() const { return metadata_; }
 
   [[noreturn]] void reject(std::string_view key, std::string_view problem) const {
     metadata_.reject(full(key), problem);
@@ -27,9 +38,12 @@ class Hyperparameters {
 
  private:
   std::string full(std::string_view key) const { return prefix_ + std::string(key); }
+  // Notes that `key` is read, and returns its full name.
+  std::string read(std::string_view key) const { return full(*read_.emplace(key).first); }
 
   const Metadata& metadata_;
   std::string prefix_;
+  mutable std::set<std::string, std::less<>> read_;
 };
 
 }  // namespace moraine

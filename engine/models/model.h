@@ -41,6 +41,7 @@ struct ModelShape {
   size_t lookup_bytes = 0;         // dense weights of which a token reads one row only
   bool ends_with_experts = false;  // the last layer has routed experts, which only a step's outputs use
   Pooling pooling = Pooling::kLast;
+  int kv_revision = 1;  // of the way in which this file's keys and values are computed; see ModelBuilder::revise_kv
 
   int residual_width() const { return width * std::max(streams, 1); }
 };

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "engine/models/families.h"
 #include "engine/models/ollama_layout.h"
+#include "engine/models/unread_keys.h"
 
 namespace moraine {
 namespace {
@@ -34,9 +35,11 @@ ModelFile::ModelFile(const std::filesystem::path& path)
     bad_input("{}: the architecture {} is not supported (supported: {})", quote(files.path().native()),
               quote(architecture), supported);
   }
+  check_foreign_keys(files, architecture);
   const Hyperparameters keys(files.metadata(), architecture);
   ModelBuilder builder(keys, weights);
   model = family->make(builder);
+  refuse_unread_keys(keys, architecture);
   weights.require_all_used();
 }
 

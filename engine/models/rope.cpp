@@ -2,42 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "core/error.h"
+#include "engine/models/yarn.h"
 
 namespace moraine {
-namespace {
-
-float scaling_factor(const Hyperparameters& keys) {
-  return keys.positive("rope.scaling.factor", keys.positive("rope.scale_linear", 1));
-}
-
-// YaRN (Peng et al., 2023): pairs that turn often within the original context keep their frequency, those that turn
-// less than once are slowed by the factor, and those between are blended.
-void apply_yarn(std::vector<float>& frequencies, const Hyperparameters& keys, double base, bool rounds_ramp) {
-  const float factor = scaling_factor(keys);
-  const auto dims = static_cast<double>(2 * frequencies.size());
-  const int original =
-      keys.count("rope.scaling.original_context_length", 1, INT32_MAX, keys.count("context_length", 1, INT32_MAX));
-  const auto pair_that_turns = [&](double times) {
-    return dims * std::log(original / (2 * std::numbers::pi * times)) / (2 * std::log(base));
-  };
-  const double fast = pair_that_turns(keys.positive("rope.scaling.yarn_beta_fast", 32));
-  const double slow = pair_that_turns(keys.positive("rope.scaling.yarn_beta_slow", 1));
-  const double first = std::max(0.0, rounds_ramp ? std::floor(fast) : fast);
-  const double last = std::min(dims - 1, rounds_ramp ? std::ceil(slow) : slow);
-  for (size_t i = 0; i < frequencies.size(); ++i) {
-    const double slowed = std::clamp((static_cast<double>(i) - first) / std::max(last - first, 0.001), 0.0, 1.0);
-    frequencies[i] *= static_cast<float>(1 - slowed + slowed / factor);
-  }
-}
-
-}  // namespace
-
-float yarn_factor(const Hyperparameters& keys) {
-  return keys.text("rope.scaling.type", "") == "yarn" ? std::max(scaling_factor(keys), 1.0F) : 1;
-}
 
 RopeTable::RopeTable(ModelBuilder& model, const RopeOptions& options) : style_(options.style) {
   const Hyperparameters& keys = model.keys;
@@ -55,10 +24,11 @@ RopeTable::RopeTable(ModelBuilder& model, const RopeOptions& options) : style_(o
   }
 
   if (const std::string type = options.scaled ? keys.text("rope.scaling.type", "linear") : "none"; type == "linear") {
-    for (float& frequency : frequencies) frequency /= scaling_factor(keys);
+    for (float& frequency : frequencies) frequency /= rope_scaling_factor(keys);
   } else if (type == "yarn") {
-    apply_yarn(frequencies, keys, base, options.yarn_rounds_ramp);
-    if (options.yarn_magnifies) magnitude_ = 1 + 0.1F * std::log(yarn_factor(keys));
+    const Yarn yarn(model, options.yarn_rounds_ramp);
+    yarn.apply(frequencies, base);
+    magnitude_ = (options.yarn_magnifies ? yarn.magnitude() : 1) * yarn.attention_factor;
   } else if (type != "none") {
     keys.reject("rope.scaling.type", fmt::format("is {}, expected none, linear or yarn", quote(type)));
   }
@@ -72,6 +42,16 @@ RopeTable RopeTable::reversed() const {
   RopeTable result = *this;
   std::swap(result.frequencies_, result.negated_);
   return result;
+}
+
+QueryTemperature read_query_temperature(ModelBuilder& model) {
+  const Hyperparameters& keys = model.keys;
+  const float scale = keys.positive("attention.temperature_scale", 0);
+  if (scale == 0) return {};
+  model.revise_kv();
+  // Files of Mistral's dense models leave the length out: it is the context before scaling.
+  constexpr std::string_view kOwn = "attention.temperature_length", kOriginal = "rope.scaling.original_context_length";
+  return {scale, keys.count(keys.has(kOwn) || !keys.has(kOriginal) ? kOwn : kOriginal, 1, INT32_MAX)};
 }
 
 }  // namespace moraine

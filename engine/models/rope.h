@@ -10,7 +10,7 @@ struct RopeOptions {
   std::string_view base_key = "rope.freq_base";
   bool scaled = true;            // as the rope.scaling keys say
   bool yarn_magnifies = true;    // cos and sin
-  bool yarn_rounds_ramp = true;  // outwards, to whole pairs
+  bool yarn_rounds_ramp = true;  // outwards, to whole pairs, unless the file says
 };
 
 // A rotary position embedding, with its scaling folded into the frequencies.
@@ -33,7 +33,7 @@ class RopeTable {
   float magnitude_ = 1;
 };
 
-// The factor by which YaRN stretches the context; 1 without YaRN.
-float yarn_factor(const Hyperparameters& keys);
+// The temperature of queries at far positions, as Mistral's models have it.
+QueryTemperature read_query_temperature(ModelBuilder& model);
 
 }  // namespace moraine

@@ -46,6 +46,12 @@ void read_transposed(const GgufTensor& tensor, RowRuns runs, uint16_t* out) {
   }
 }
 
+int count_picked(const std::vector<RowRuns>& picks, int rows) {
+  int count = 0;
+  for (const RowRuns& runs : picks) count += rows / runs.period * runs.count;
+  return count;
+}
+
 }  // namespace
 
 const GgufTensor& Weights::find(const std::string& name) const {
@@ -60,7 +66,9 @@ const GgufTensor& Weights::claim(const std::string& name, std::vector<int64_t> s
     std::vector<std::string_view> supported;
     supported.reserve(kDTypes.size());
     for (const DTypeInfo& type : kDTypes) supported.push_back(type.name);
-    reject(tensor, fmt::format("has the unsupported type {} (supported: {})", gguf_type_name(tensor.type_id),
+    const std::string_view fork_name = ik_llama_type_name(tensor.type_id);
+    const std::string guess = fork_name.empty() ? "" : fmt::format("seems to be in ik_llama.cpp's {}: it ", fork_name);
+    reject(tensor, fmt::format("{}has the unsupported type {} (supported: {})", guess, gguf_type_name(tensor.type_id),
                                fmt::join(supported, ", ")));
   }
   return claim_any_type(name, std::move(shape));
@@ -75,6 +83,20 @@ const GgufTensor& Weights::claim_any_type(const std::string& name, std::vector<i
   }
   used_.insert(&tensor);
   return tensor;
+}
+
+bool Weights::has_any_starting(std::string_view prefix) const {
+  const auto matches = [&](const GgufTensor& tensor) { return tensor.name.starts_with(prefix); };
+  return std::ranges::any_of(files_.shards(),
+                             [&](const Gguf& shard) { return std::ranges::any_of(shard.tensors, matches); });
+}
+
+int Weights::cols_of(const std::string& name) const {
+  const GgufTensor& tensor = find(name);
+  if (tensor.shape[0] < 8 || tensor.shape[0] > kMaxWidth) {
+    reject(tensor, fmt::format("has rows of {}, expected 8 to {}", tensor.shape[0], kMaxWidth));
+  }
+  return static_cast<int>(tensor.shape[0]);
 }
 
 int Weights::rows_of(const std::string& name) const {
@@ -100,9 +122,7 @@ const Matrix* Weights::matrix(const std::string& name, int cols, int rows, int p
 
 const Matrix* Weights::picked(const std::string& name, int cols, int rows, const std::vector<RowRuns>& picks) {
   const GgufTensor& tensor = claim(name, {cols, rows});
-  int count = 0;
-  for (const RowRuns& runs : picks) count += rows / runs.period * runs.count;
-  return add_product(tensor, {{nullptr, *tensor.type, count, cols}, &tensor, picks});
+  return add_product(tensor, {{nullptr, *tensor.type, count_picked(picks, rows), cols}, &tensor, picks});
 }
 
 const Matrix* Weights::transposed(const std::string& name, int cols, int rows, RowRuns runs) {
@@ -121,6 +141,20 @@ const Matrix* Weights::table(const std::string& name, int cols, int rows) {
   return add({.matrix = shape, .compute = [&tensor, rows](std::byte* out) {
                 read_floats(tensor, 0, rows, reinterpret_cast<float*>(out));
               }});
+}
+
+const Matrix* Weights::picked_values(const std::string& name, int size, const std::vector<RowRuns>& picks) {
+  const GgufTensor& tensor = claim(name, {size});
+  const auto compute = [&tensor, size, picks](std::byte* bytes) {
+    std::vector<float> values(size);
+    read_floats(tensor, 0, 1, values.data());
+    auto* out = reinterpret_cast<float*>(bytes);
+    for (const RowRuns& runs : picks) {
+      for (int first = runs.first; first < size; first += runs.period)
+        out = std::copy_n(&values[first], runs.count, out);
+    }
+  };
+  return add({.matrix = {nullptr, DType::kF32, 1, count_picked(picks, size)}, .compute = compute});
 }
 
 const Matrix* Weights::indices(const std::string& name, int cols, int rows, int limit) {

@@ -10,6 +10,8 @@
 
 namespace moraine {
 
+inline constexpr int kMaxWidth = 1 << 18;
+
 // Of every `period` rows of a matrix, the `count` from `first`.
 struct RowRuns {
   int first = 0;
@@ -24,7 +26,9 @@ class Weights {
   explicit Weights(const ModelFiles& files) : files_(files) {}
 
   bool has(const std::string& name) const { return files_.find(name) != nullptr; }
-  // The extent of a tensor's second dimension.
+  bool has_any_starting(std::string_view prefix) const;
+  // The extents of a tensor's first and second dimensions.
+  int cols_of(const std::string& name) const;
   int rows_of(const std::string& name) const;
 
   // With `parts`, so many matrices one after another, which the file may give a dimension of their own.
@@ -36,6 +40,8 @@ class Weights {
   // F32, whatever the file's type.
   const Matrix* table(const std::string& name, int cols, int rows);
   const Matrix* vector(const std::string& name, int size) { return table(name, size, 1); }
+  // Some of a vector's values: the bias of the rows that picked() takes.
+  const Matrix* picked_values(const std::string& name, int size, const std::vector<RowRuns>& picks);
   // An I32 tensor, whose values load() checks to be from 0 to below `limit`. Only the result's data is of use.
   const Matrix* indices(const std::string& name, int cols, int rows, int limit);
   // Values that the family computes.

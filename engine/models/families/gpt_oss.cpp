@@ -8,7 +8,8 @@ namespace moraine {
 std::unique_ptr<Model> make_gpt_oss(ModelBuilder& model) {
   const RopeTable rope(model, {.head_size = attention_head_size(model), .yarn_rounds_ramp = false});
   const auto attention = [&](const LayerBuilder& layer) {
-    return make_self_attention(layer, {.rope = rope, .windowed = layer.index % 2 == 0, .sinks = true});
+    return make_self_attention(layer,
+                               {.rope = rope, .windowed = has_window(model.keys, layer.index, 2), .sinks = true});
   };
   const FeedForwardOptions feed_forward{.activation = {.slope = 1.702F, .limit = 7, .up_offset = 1}};
   return make_decoder(model, {.attention = attention, .feed_forward = [&](int) { return feed_forward; }});

@@ -12,15 +12,24 @@ std::unique_ptr<Model> make_hybrid(ModelBuilder& model, bool tiled) {
   const AttentionOptions full{
       .rope = {model, {RopeStyle::kHalves, attention_head_size(model)}}, .head_norms = true, .gated = true};
   const auto attention = [&](const LayerBuilder& layer) {
-    return (layer.index + 1) % period == 0 ? make_self_attention(layer, full) : make_delta_net(layer, tiled);
+    const bool by_period = (layer.index + 1) % period != 0;
+    const bool is_recurrent = model.keys.of_layer("attention.recurrent_layers", layer.index, by_period ? 1 : 0) != 0;
+    return is_recurrent ? make_delta_net(layer, tiled) : make_self_attention(layer, full);
   };
-  return make_decoder(model, {.attention = attention});
+  const FeedForwardOptions feed_forward{.router = read_softmax_router(model)};
+  return make_decoder(model, {.attention = attention, .feed_forward = [&](int) { return feed_forward; }});
 }
 
 }  // namespace
 
 std::unique_ptr<Model> make_qwen3_next(ModelBuilder& model) { return make_hybrid(model, false); }
+
 // For text, the three positions of its RoPE sections are all the same.
-std::unique_ptr<Model> make_qwen35(ModelBuilder& model) { return make_hybrid(model, true); }
+std::unique_ptr<Model> make_qwen35(ModelBuilder& model) {
+  // `ollama create` files Qwen3-Next under this architecture too, with its ssm_ba and its own order of value heads.
+  const bool tiled = model.keys.flag("ssm.v_head_reordered", !model.find_in_layers("ssm_ba.weight"));
+  if (!tiled) model.revise_kv();
+  return make_hybrid(model, tiled);
+}
 
 }  // namespace moraine

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "core/recorder.h"
 #include "experts/routed_experts.h"
 
@@ -37,10 +39,17 @@ class FeedForward final : public Branch {
   Temporaries<3> temporaries_;
 };
 
-int shared_hidden(const ModelBuilder& model) {
+// The width of a layer's shared experts, which are stored as one; 0 if it has none.
+int shared_hidden(const LayerBuilder& layer) {
+  const ModelBuilder& model = layer.model;
+  const int count = model.keys.count("expert_shared_count", 0, 64, 0);
+  if (count == 0 && !layer.has("ffn_gate_shexp.weight")) return 0;
   if (const int stated = model.keys.count("expert_shared_feed_forward_length", 0, kMaxWidth, 0)) return stated;
-  return model.joined("expert_shared_count", model.keys.count("expert_shared_count", 1, 64), model.shape.expert_hidden);
+  if (count == 0) return model.weights.cols_of(layer.name("ffn_down_shexp.weight"));
+  return model.joined("expert_shared_count", count, model.shape.expert_hidden);
 }
+
+constexpr std::array kRoutingBiases = {"exp_probs_b.bias", "exp_probs_b.weight"};
 
 class MixtureOfExperts final : public Branch {
  public:
@@ -52,15 +61,16 @@ class MixtureOfExperts final : public Branch {
     const ModelShape& shape = model.shape;
     experts_ = model.weights.experts(layer.name(""), layer.index, shape.width, shape.expert_hidden, shape.experts,
                                      options.activation);
-    for (const char* bias : {"exp_probs_b.bias", "exp_probs_b.weight"}) {
+    for (const char* bias : kRoutingBiases) {
       if (bias_ == nullptr && layer.has(bias)) bias_ = layer.vector(bias, shape.experts);
     }
-    if (layer.has("ffn_gate_tid2eid.weight")) {
+    const bool is_hashed = layer.index < model.keys.count("hash_layer_count", 0, INT32_MAX, 0);
+    if (is_hashed || layer.has("ffn_gate_tid2eid.weight")) {
       table_ = model.weights.indices(layer.name("ffn_gate_tid2eid.weight"), shape.experts_per_token, shape.vocabulary,
                                      shape.experts);
     }
-    if (layer.has("ffn_gate_shexp.weight")) {
-      shared_.emplace(layer, "_shexp", shared_hidden(model), options.shared_activation.value_or(options.activation));
+    if (const int hidden = shared_hidden(layer); hidden > 0) {
+      shared_.emplace(layer, "_shexp", hidden, options.shared_activation.value_or(options.activation));
     }
   }
 
@@ -91,6 +101,16 @@ class MixtureOfExperts final : public Branch {
 };
 
 }  // namespace
+
+bool has_routing_bias(const ModelBuilder& model) {
+  return std::ranges::any_of(kRoutingBiases, [&](const char* part) { return model.find_in_layers(part).has_value(); });
+}
+
+Router read_softmax_router(ModelBuilder& model) {
+  const Router router{.normalises = model.keys.flag("norm_top_k_prob", true)};
+  if (!router.normalises && model.shape.experts > 0) model.revise_kv();
+  return router;
+}
 
 Router read_router(const ModelBuilder& model, Scoring scoring) {
   const Hyperparameters& keys = model.keys;

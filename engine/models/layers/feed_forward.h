@@ -10,6 +10,12 @@ struct FeedForwardOptions {
   Router router;                                // without its tensors, which are taken if the file has them
 };
 
+// Whether any layer has a bias for picking experts.
+bool has_routing_bias(const ModelBuilder& model);
+
+// Qwen's routing: a softmax, whose chosen weights are renormalised unless a key of Ollama's says otherwise.
+Router read_softmax_router(ModelBuilder& model);
+
 // The routing of DeepSeek and its kin, from their keys. `scoring` is for files that name none.
 Router read_router(const ModelBuilder& model, Scoring scoring);
 

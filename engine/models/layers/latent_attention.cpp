@@ -17,6 +17,7 @@ class LatentAttention final : public Branch {
         rope_(rope),
         score_scale_(score_scale),
         epsilon_(layer.model.epsilon),
+        temperature_(read_query_temperature(layer.model)),
         heads_(layer.model.shape.heads) {
     ModelBuilder& model = layer.model;
     const int width = model.shape.width;
@@ -58,7 +59,8 @@ class LatentAttention final : public Branch {
                    .k_norm = floats(key_norm_),
                    .epsilon = epsilon_,
                    .rope = rope_.from(sizes_.rank),
-                   .unnormed = sizes_.rotary});
+                   .unnormed = sizes_.rotary,
+                   .temperature = temperature_});
     step.kv.attend(step.batch, cache_, {attended, log_sum.data, absorbed, score_scale_});
     step.backend.project_heads(values, attended, *from_latent_, heads_);
     step.backend.project(values, std::array{output_.added_to(out, scale)});
@@ -84,6 +86,7 @@ class LatentAttention final : public Branch {
   RopeTable rope_;
   float score_scale_;
   float epsilon_;
+  QueryTemperature temperature_;
   int heads_;
   int cache_ = 0;
   Linear q_down_, q_, key_, output_;

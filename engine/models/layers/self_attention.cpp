@@ -18,27 +18,68 @@ KvShape read_kv_shape(const ModelBuilder& model) {
   return {kv_heads, size};
 }
 
+// Takes the matrices of Q, K and V and their biases. A file has a tensor for each, or one attn_qkv with their rows in
+// that order. Weights and biases need not be stored the same way.
+class QkvTensors {
+ public:
+  QkvTensors(const LayerBuilder& layer, int query_rows, int key_rows)
+      : layer_(layer), query_rows_(query_rows), key_rows_(key_rows) {}
+
+  // Of every `period` query rows, the `count` from `first`.
+  Linear queries(RowRuns runs) const { return take({"attn_q", 0, query_rows_}, runs); }
+  Linear queries() const { return queries({0, query_rows_, query_rows_}); }
+  Linear keys() const { return take({"attn_k", query_rows_, key_rows_}, {0, key_rows_, key_rows_}); }
+  Linear values() const { return take({"attn_v", query_rows_ + key_rows_, key_rows_}, {0, key_rows_, key_rows_}); }
+
+ private:
+  struct Part {
+    std::string stem;
+    int first_fused_row;
+    int rows;
+  };
+
+  struct Source {
+    std::string name;
+    int rows;
+    std::vector<RowRuns> picks;
+  };
+
+  Source source(const Part& part, RowRuns runs, const std::string& suffix) const {
+    if (!layer_.has("attn_qkv" + suffix)) return {layer_.name(part.stem + suffix), part.rows, {runs}};
+    Source fused{layer_.name("attn_qkv" + suffix), query_rows_ + 2 * key_rows_};
+    for (int row = runs.first; row < part.rows; row += runs.period) {
+      fused.picks.push_back({part.first_fused_row + row, runs.count, fused.rows});
+    }
+    return fused;
+  }
+
+  Linear take(const Part& part, RowRuns runs) const {
+    Weights& weights = layer_.model.weights;
+    const Source matrix = source(part, runs, ".weight");
+    const Source bias = source(part, runs, ".bias");
+    const Matrix* rows = weights.picked(matrix.name, layer_.model.shape.width, matrix.rows, matrix.picks);
+    return Linear(rows, weights.has(bias.name) ? weights.picked_values(bias.name, bias.rows, bias.picks) : nullptr);
+  }
+
+  const LayerBuilder& layer_;
+  int query_rows_;
+  int key_rows_;
+};
+
 class SelfAttention final : public Branch {
  public:
   SelfAttention(const LayerBuilder& layer, const AttentionOptions& options)
-      : options_(options), epsilon_(layer.model.epsilon) {
+      : options_(options), epsilon_(layer.model.epsilon), temperature_(read_query_temperature(layer.model)) {
     ModelBuilder& model = layer.model;
     const int width = model.shape.width;
     const int heads = model.shape.heads;
     const KvShape kv = read_kv_shape(model);
     const int size = kv.head_size;
-    if (options.gated) {
-      const auto half = [&](int first) {
-        return Linear(
-            model.weights.picked(layer.name("attn_q.weight"), width, 2 * heads * size, {{first, size, 2 * size}}));
-      };
-      q_ = half(0);
-      gate_ = half(size);
-    } else {
-      q_ = {layer, "attn_q", width, heads * size};
-    }
-    k_ = {layer, "attn_k", width, kv.kv_heads * size};
-    v_ = {layer, "attn_v", width, k_.outputs()};
+    const QkvTensors tensors(layer, (options.gated ? 2 : 1) * heads * size, kv.kv_heads * size);
+    q_ = options.gated ? tensors.queries({0, size, 2 * size}) : tensors.queries();
+    if (options.gated) gate_ = tensors.queries({size, size, 2 * size});
+    k_ = tensors.keys();
+    v_ = tensors.values();
     output_ = {layer, "attn_output", q_.outputs(), width};
     if (options.head_norms) {
       q_norm_ = layer.vector("attn_q_norm.weight", size);
@@ -56,7 +97,14 @@ class SelfAttention final : public Branch {
     const auto [q, k, v, gate, attended, log_sum] = temporaries_.in(step);
     const std::array projections{q_.into(q), k_.into(k), v_.into(v), gate_ ? gate_.into(gate) : Projection{}};
     step.backend.project(x, std::span(projections).first(gate_ ? 4 : 3));
-    const Qkv qkv{q, k, v, floats(q_norm_), floats(k_norm_), epsilon_, options_.rope.get()};
+    const Qkv qkv{.q = q,
+                  .k = k,
+                  .v = v,
+                  .q_norm = floats(q_norm_),
+                  .k_norm = floats(k_norm_),
+                  .epsilon = epsilon_,
+                  .rope = options_.rope.get(),
+                  .temperature = temperature_};
     const Attention attention{
         .out = attended, .log_sum = log_sum.data, .q = q, .scale = options_.score_scale, .sinks = floats(sinks_)};
     if (options_.windowed) {
@@ -72,6 +120,7 @@ class SelfAttention final : public Branch {
  private:
   AttentionOptions options_;
   float epsilon_;
+  QueryTemperature temperature_;
   int cache_ = 0;
   Linear q_, k_, v_, gate_, output_;
   const Matrix* q_norm_ = nullptr;
@@ -84,6 +133,12 @@ class SelfAttention final : public Branch {
 
 int attention_head_size(const ModelBuilder& model) {
   return model.head_size("attention.key_length", KvLayout::kMaxHeadSize, model.shape.width / model.shape.heads);
+}
+
+bool has_window(const Hyperparameters& keys, int layer, int usual_period) {
+  constexpr std::string_view kKey = "attention.sliding_window_pattern";
+  if (keys.is_list(kKey)) return keys.of_layer(kKey, layer) != 0;
+  return (layer + 1) % keys.count(kKey, 1, 1024, usual_period) != 0;
 }
 
 std::unique_ptr<Branch> make_self_attention(const LayerBuilder& layer, const AttentionOptions& options) {

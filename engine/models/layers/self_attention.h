@@ -16,6 +16,10 @@ struct AttentionOptions {
 
 int attention_head_size(const ModelBuilder& model);
 
+// Whether a layer has the sliding window. The file may say so for each layer, or give a period whose last layer alone
+// sees everything.
+bool has_window(const Hyperparameters& keys, int layer, int usual_period);
+
 // Grouped-query attention.
 std::unique_ptr<Branch> make_self_attention(const LayerBuilder& layer, const AttentionOptions& options);
 
