@@ -25,6 +25,22 @@ class Copy:
     def set(self, key, value):
         self.keys[f"{self.architecture}.{key}"][0] = value
 
+    def put(self, keys):
+        """Adds or replaces keys, in which `A.` stands for the architecture. None removes one."""
+        for key, value in keys.items():
+            name = self.full_name(key)
+            if value is None:
+                del self.keys[name]
+            else:
+                self.keys[name] = [value, gguf.GGUFValueType.get_type(value)]
+        return self
+
+    def full_name(self, key):
+        return self.architecture + key[1:] if key.startswith("A.") else key
+
+    def drop_tensors(self, prefix):
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefix)}
+
     def blocks_with(self, part):
         return [name.removesuffix(part) for name in self.tensors if name.endswith(f".{part}")]
 

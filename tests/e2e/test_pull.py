@@ -17,6 +17,7 @@ import pytest
 from checkpoint import Checkpoint
 from harness import MODELS, ROOT, TIMEOUT, wait_for
 from mock_hub import Answer, Hub, Site, as_json, sha256
+from model_copy import Copy
 
 MODEL = "hf:org/model"
 NAME = "tiny-Q4_K_M.gguf"
@@ -186,6 +187,13 @@ def test_plan_and_tokenize_read_only_headers(hub, moraine, monkeypatch, tmp_path
     assert json.loads(moraine("plan", MODEL, "--json", *CPU).stdout)["fits"]
     hub.files = {NAME: DATA}
     assert_fails(moraine("plan", MODEL, *CPU), 2, NAME, "not a GGUF")
+
+
+@pytest.mark.parametrize("key", ["tokenizer.ggml.pre", "llama.novel", "prism.hadamard.transform"])
+def test_plan_refuses_a_header_on_the_hub_as_serve_would(hub, moraine, tmp_path, key):
+    hub.files = {NAME: Copy("llama").put({key: "unheard-of"}).write(tmp_path).read_bytes()}
+    assert_fails(moraine("plan", MODEL, *CPU), 2, key)
+    assert not (tmp_path / "home").exists()
 
 
 def test_dropped_connections_are_resumed_for_as_long_as_they_advance(hub, pull):

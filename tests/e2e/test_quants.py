@@ -31,7 +31,18 @@ def large_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("number", "name"), [(34, "TQ1_0"), (15, "Q8_K"), (40, "NVFP4"), (139, "number 139")]
+    ("number", "name"),
+    [
+        (34, "TQ1_0"),
+        (15, "Q8_K"),
+        (31, "Q4_0_4_4"),
+        (40, "NVFP4"),
+        (41, "Q1_0"),
+        (42, "Q2_0"),
+        (43, "F8_E4M3"),
+        (139, "number 139"),
+        (999, "number 999"),
+    ],
 )
 def test_another_type_is_refused_before_weights_are_read(moraine_binary, large_model, number, name):
     path, type_at = large_model
@@ -49,6 +60,7 @@ def test_another_type_is_refused_before_weights_are_read(moraine_binary, large_m
     cause, listed = error.strip().removesuffix(")").split(" (supported: ")
     assert LAST_MATRIX.decode() in cause
     assert cause.endswith(f"unsupported type {name}")
+    assert ("ik_llama.cpp's IQ4_K" in cause) == (number == 139)
     assert set(listed.split(", ")) == SUPPORTED
     assert int(dict(line.split(": ") for line in lines).get("rchar", 0)) < 32 << 20
     assert peak_kib < 1 << 20

@@ -42,7 +42,7 @@ def put_back(model: PreTrainedModel, placement: Placement, values: Tensor) -> No
     """Set the model's weights from values that are in file order."""
     source = source_of(model, placement)
     positions = placement.arrange(torch.arange(source.numel()).view(source.shape))
-    source.view(-1)[positions.flatten()] = values.flatten()
+    source.view(-1)[positions.flatten().long()] = values.flatten()
 
 
 def is_kept_in_f32(name: str, values: Tensor) -> bool:
