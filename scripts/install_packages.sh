@@ -10,7 +10,7 @@ for group in "$@"; do
   case $group in
     build)
       wanted+=(g++ make cmake ninja-build ccache pkg-config "$BOOST" libbenchmark-dev libcli11-dev libeigen3-dev
-        libfmt-dev libgmock-dev libgtest-dev libhwloc-dev libpcre2-dev libsimde-dev libspdlog-dev libtbb-dev
+        libfmt-dev libgmock-dev libgtest-dev libhwloc-dev libicu-dev libpcre2-dev libsimde-dev libspdlog-dev libtbb-dev
         libtomlplusplus-dev liburing-dev libxxhash-dev nlohmann-json3-dev ca-certificates libcurl4-openssl-dev libssl-dev
         python3)
       ;;

@@ -1,8 +1,14 @@
 #include "engine/text/tokenizer.h"
 
+#include <algorithm>
+
+#include "core/ascii.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "engine/text/tokens/encoder.h"
+#include "engine/text/tokens/nfc.h"
 #include "engine/text/tokens/special_tokens.h"
+#include "engine/text/tokens/tokenizer_keys.h"
 #include "io/gguf_metadata.h"
 
 namespace moraine {
@@ -17,6 +23,14 @@ Spelling read_spelling(const Metadata& metadata) {
                   fmt::format("is {}, expected 'gpt2' (byte-level BPE) or 'llama' (SentencePiece)", quote(model)));
 }
 
+// Whether the flag `key` asks for `token`, and the vocabulary has one.
+bool read_adds(const Metadata& metadata, std::string_view key, std::optional<TokenId> token, bool by_default) {
+  if (!token && metadata.get_or(key, false)) {
+    log::warning("key {} is true, but the file names no such token, so none is added", quote(key));
+  }
+  return token && metadata.get_or(key, by_default);
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
@@ -25,13 +39,16 @@ struct Tokenizer::Parts {
         special(vocabulary),
         encoder(spelling == Spelling::kByteLevel ? make_byte_level_bpe(metadata, vocabulary)
                                                  : make_sentencepiece(metadata, vocabulary)),
-        add_bos(vocabulary.bos() && metadata.get_or("tokenizer.ggml.add_bos_token", encoder->adds_bos_by_default())),
-        add_eos(vocabulary.eos() && metadata.get_or("tokenizer.ggml.add_eos_token", false)) {}
+        add_bos(read_adds(metadata, "tokenizer.ggml.add_bos_token", vocabulary.bos(), encoder->adds_bos_by_default())),
+        add_eos(read_adds(metadata, "tokenizer.ggml.add_eos_token", vocabulary.eos(), false)),
+        nfc(metadata.get_or("tokenizer.ggml.normalizer.nfc", false)) {
+    check_tokenizer_keys(metadata, spelling);
+  }
 
   Vocabulary vocabulary;
   SpecialTokens special;
   std::unique_ptr<Encoder> encoder;
-  bool add_bos, add_eos;
+  bool add_bos, add_eos, nfc;
 };
 
 Tokenizer::Tokenizer(const Metadata& metadata) : parts_(std::make_unique<Parts>(metadata, read_spelling(metadata))) {}
@@ -51,7 +68,10 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, const EncodeOption
   std::vector<TokenId> tokens;
   size_t done = 0;
   const auto encode_up_to = [&](size_t end) {
-    if (end > done) parts_->encoder->encode(text.substr(done, end - done), done == 0, tokens);
+    if (end == done) return;
+    const std::string_view run = text.substr(done, end - done);
+    if (parts_->nfc) return parts_->encoder->encode(to_nfc(run), done == 0, tokens);
+    parts_->encoder->encode(run, done == 0, tokens);
   };
   for (size_t at = 0; at < text.size();) {
     const SpecialTokens& special = parts_->special;
@@ -68,7 +88,10 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, const EncodeOption
   encode_up_to(text.size());
 
   if (options.add_special) {
-    if (parts_->add_bos && (tokens.empty() || tokens.front() != bos())) tokens.insert(tokens.begin(), *bos());
+    // A client that applies a template itself may have left white space before the template's BOS.
+    const auto first = std::ranges::find_if(tokens, [&](TokenId token) { return !ascii::trim(piece(token)).empty(); });
+    const bool has_bos = first != tokens.end() && *first == bos();
+    if (adds_bos() && !has_bos) tokens.insert(tokens.begin(), *bos());
     if (parts_->add_eos) tokens.push_back(*eos());
   }
   return tokens;
@@ -97,6 +120,7 @@ bool Tokenizer::is_end_of_text(TokenId token) const {
 
 std::optional<TokenId> Tokenizer::bos() const { return parts_->vocabulary.bos(); }
 std::optional<TokenId> Tokenizer::eos() const { return parts_->vocabulary.eos(); }
+bool Tokenizer::adds_bos() const { return parts_->add_bos; }
 bool Tokenizer::adds_space_prefix() const { return parts_->encoder->adds_space_prefix(); }
 
 }  // namespace moraine

@@ -15,7 +15,7 @@ namespace moraine {
 class Metadata;
 
 struct EncodeOptions {
-  bool add_special = false;    // add BOS and EOS, where the model's metadata asks for them
+  bool add_special = false;    // add BOS and EOS where the file asks for them, but no BOS if the text opens with one
   bool parse_control = false;  // read text such as <|im_end|> as its control token
   // Parts of the text, in order and disjoint, that never contribute a byte to a control token.
   std::span<const ByteRange> plain = {};
@@ -24,7 +24,7 @@ struct EncodeOptions {
 // A model's vocabulary: byte-level BPE or SentencePiece. Const members may be called from any thread.
 class Tokenizer {
  public:
-  // Throws an Error that names the key when the vocabulary is damaged or of an unknown kind.
+  // Throws an Error that names the key when the vocabulary is damaged, or asks for what Moraine cannot do.
   explicit Tokenizer(const Metadata& metadata);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
@@ -35,8 +35,8 @@ class Tokenizer {
   // Takes any bytes, valid UTF-8 or not.
   std::vector<TokenId> encode(std::string_view text, const EncodeOptions& options = {}) const;
 
-  // The inverse of encode: the pieces joined, control tokens included, without SentencePiece's dummy space at the
-  // start. The bytes need not be valid UTF-8 (see to_valid_utf8, and TextStream for replies).
+  // The inverse of encode, but for normalization: the pieces joined, control tokens included, without SentencePiece's
+  // dummy space at the start. The bytes need not be valid UTF-8 (see to_valid_utf8, and TextStream for replies).
   std::string decode(std::span<const TokenId> tokens) const;
 
   // The bytes that a token stands for. Empty for an id outside the vocabulary: a model's logits may be wider.
@@ -47,6 +47,8 @@ class Tokenizer {
 
   std::optional<TokenId> bos() const;
   std::optional<TokenId> eos() const;
+  // Whether the file asks for BOS at the start of every prompt. If so, there is a bos().
+  bool adds_bos() const;
 
   // Whether encode puts a dummy space before the text, as SentencePiece usually does.
   bool adds_space_prefix() const;

@@ -63,8 +63,9 @@ SPLITS = {
         r"| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
     ],
 }
-SPLITS |= {"chatglm-bpe": SPLITS["glm4"], "joyai-llm": SPLITS["deepseek-v3"]}
-WHOLE_WORDS = {"llama-bpe", "tekken", "gpt-4o", "glm4", "chatglm-bpe", "kimi-k2"}
+ALIASES = {"chatglm-bpe": "glm4", "joyai-llm": "deepseek-v3", "pixtral": "tekken", "command-r": "refact"}
+SPLITS |= {alias: SPLITS[name] for alias, name in ALIASES.items()}
+WHOLE_WORDS = {"llama-bpe", "tekken", "pixtral", "gpt-4o", "glm4", "chatglm-bpe", "kimi-k2"}
 PARTS = [
     *"   \n\n\t\r\0\x1c\x85\xa0\u180e\u2028\u3000\u0301\u200d''sStTdM0179½Ⅷ٣.,!/-_<éßΩЖǅ中あカ한ไकि😀",
     *"。、々\u3007𠀀",  # Han by script, or only by script extension
@@ -90,14 +91,16 @@ def trained():
     return tokenizer.to_str(), byte_level
 
 
-@pytest.mark.parametrize("name", SPLITS)
-def test_same_tokens_as_hugging_face(name, trained, moraine_binary, tmp_path):
+@pytest.mark.parametrize(("name", "nfc"), [*((name, False) for name in SPLITS), ("qwen2", True)])
+def test_same_tokens_as_hugging_face(name, nfc, trained, moraine_binary, tmp_path):
     document, byte_level = json.loads(trained[0]), trained[1]
     document["model"]["ignore_merges"] = name in WHOLE_WORDS
     reference = tokenizers.Tokenizer.from_str(json.dumps(document))
     splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(split), "isolated") for split in SPLITS[name]]
     reference.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*splits, byte_level])
-    reference.add_tokens(["<think>"])
+    if nfc:
+        reference.normalizer = tokenizers.normalizers.NFC()
+    reference.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
     reference.add_special_tokens(["<|im_end|>"])
     reference.encode_special_tokens = True
 
@@ -106,6 +109,7 @@ def test_same_tokens_as_hugging_face(name, trained, moraine_binary, tmp_path):
     metadata = {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": name,
+        "tokenizer.ggml.normalizer.nfc": nfc,
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [{"<think>": 4, "<|im_end|>": 3}.get(token, 1) for token in tokens],
         "tokenizer.ggml.merges": [" ".join(pair) for pair in document["model"]["merges"]],

@@ -25,6 +25,7 @@ class MergeTable {
       };
       const size_t space = merge.find(' ', 1);
       if (space == std::string_view::npos) reject("is not two tokens with a space between them");
+      if (!is_byte_level(merge.substr(0, space)) || !is_byte_level(merge.substr(space + 1))) continue;  // never met
       bytes.clear();
       append_unspelled(bytes, merge.substr(0, space), Spelling::kByteLevel);
       const size_t middle = bytes.size();

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/log.h"
+#include "engine/text/tokens/known_vocabularies.h"
 #include "io/gguf_metadata.h"
 
 namespace moraine {
@@ -41,13 +43,13 @@ std::vector<PreTokenizerRules> make_table() {
       {.names = {"refact", "smollm", "starcoder", "command-r", "minerva-7b"}, .patterns = {digit, gpt2}},
       {.names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"}, .patterns = {gpt4(R"(\p{L})", digit)}},
       {.names = {"qwen35"}, .patterns = {gpt4(R"(\p{L}\p{M})", digit)}},
-      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "midm-2.0"},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"},
        .patterns = {gpt4(R"(\p{L})", three_digits)},
        .whole_words = true,
        .adds_bos = true},
       {.names = {"dbrx", "smaug-bpe"}, .patterns = {gpt4(R"(\p{L})", three_digits)}},
       {.names = {"glm4", "chatglm-bpe"}, .patterns = {gpt4(R"(\p{L})", three_digits)}, .whole_words = true},
-      {.names = {"tekken"}, .patterns = {gpt4o("", digit)}, .whole_words = true, .adds_bos = true},
+      {.names = {"tekken", "pixtral"}, .patterns = {gpt4o("", digit)}, .whole_words = true, .adds_bos = true},
       {.names = {"gpt-4o", "llama4"},
        .patterns = {gpt4o(any_case_contraction + "?", three_digits)},
        .whole_words = true},
@@ -69,6 +71,35 @@ std::vector<PreTokenizerRules> make_table() {
   };
 }
 
+constexpr std::string_view kKey = "tokenizer.ggml.pre";
+
+std::string supported_names() {
+  std::string names;
+  for (const PreTokenizerRules& rules : pre_tokenizers()) {
+    for (const std::string_view name : rules.names) names.append(names.empty() ? "" : ", ").append(name);
+  }
+  return names;
+}
+
+// Files from before the key lack it, and `ollama create` writes "default" for every pattern that it does not know.
+// Neither says how the publisher cuts text, so the vocabulary must.
+std::string_view pre_tokenizer_name(const Metadata& metadata) {
+  const std::string* name = metadata.find<std::string>(kKey);
+  if (name && !name->empty() && *name != "default") return *name;
+  const std::string found = name ? "is " + quote(*name) : "is missing";
+  const KnownVocabulary* known = recognize_vocabulary(metadata.get<std::vector<std::string>>("tokenizer.ggml.tokens"));
+  if (!known) {
+    metadata.reject(kKey,
+                    fmt::format("{}, and the vocabulary does not show how its publisher splits text. Take a newer "
+                                "GGUF, or set the key with `gguf-new-metadata --pre-tokenizer NAME IN.gguf "
+                                "OUT.gguf`; the supported pre-tokenizers are {}",
+                                found, supported_names()));
+  }
+  log::warning("key {} {}: using {}, since the vocabulary is that of {}", quote(kKey), found,
+               quote(known->pre_tokenizer), known->family);
+  return known->pre_tokenizer;
+}
+
 }  // namespace
 
 std::span<const PreTokenizerRules> pre_tokenizers() {
@@ -77,15 +108,12 @@ std::span<const PreTokenizerRules> pre_tokenizers() {
 }
 
 const PreTokenizerRules& find_pre_tokenizer(const Metadata& metadata) {
-  constexpr std::string_view kKey = "tokenizer.ggml.pre";
-  const std::string* name = metadata.find<std::string>(kKey);
-  std::string known;
+  const std::string_view name = pre_tokenizer_name(metadata);
   for (const PreTokenizerRules& rules : pre_tokenizers()) {
-    if (name && std::ranges::find(rules.names, *name) != rules.names.end()) return rules;
-    for (const std::string_view other : rules.names) known.append(known.empty() ? "" : ", ").append(other);
+    if (std::ranges::count(rules.names, name) > 0) return rules;
   }
-  const std::string problem = name ? "names the unknown pre-tokenizer " + quote(*name) : "is missing";
-  metadata.reject(kKey, fmt::format("{}; the supported pre-tokenizers are {}", problem, known));
+  metadata.reject(kKey, fmt::format("names the unknown pre-tokenizer {}; the supported pre-tokenizers are {}",
+                                    quote(name), supported_names()));
 }
 
 }  // namespace moraine

@@ -19,7 +19,8 @@ struct PreTokenizerRules {
 
 std::span<const PreTokenizerRules> pre_tokenizers();
 
-// The rules that the file names. A missing or unknown name is an Error that lists the known ones.
+// The rules that the file names or, if it names none, those of its vocabulary's publisher. Otherwise an Error that
+// lists the known names.
 const PreTokenizerRules& find_pre_tokenizer(const Metadata& metadata);
 
 }  // namespace moraine

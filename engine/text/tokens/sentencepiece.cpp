@@ -20,13 +20,32 @@ std::vector<double> read_scores(const Metadata& metadata, size_t tokens) {
   return scores;
 }
 
+// Which runs of text get a dummy space before them.
+struct SpacePrefix {
+  bool at_start = true;
+  bool after_special = true;     // unless the run starts with a space, as in transformers
+  bool doubles_at_start = true;  // even if the text starts with a space: SentencePiece does so, and Metaspace does not
+};
+
+SpacePrefix read_space_prefix(const Metadata& metadata) {
+  constexpr std::string_view kKey = "tokenizer.ggml.metaspace.prepend_scheme";
+  const bool adds = metadata.get_or("tokenizer.ggml.add_space_prefix", true);
+  const std::string* scheme = metadata.find<std::string>(kKey);
+  if (!scheme) return {.at_start = adds, .after_special = adds};
+  if (*scheme != "always" && *scheme != "first" && *scheme != "never") {
+    metadata.reject(kKey, fmt::format("is {}, expected 'always', 'first' or 'never'", quote(*scheme)));
+  }
+  return {
+      .at_start = adds && *scheme != "never", .after_special = adds && *scheme == "always", .doubles_at_start = false};
+}
+
 // SentencePiece's BPE model: neighbours join when together they are a piece, the best score first.
 class SentencePiece final : public Encoder {
  public:
   SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary)
       : vocabulary_(vocabulary),
         scores_(read_scores(metadata, vocabulary.size())),
-        space_prefix_(metadata.get_or("tokenizer.ggml.add_space_prefix", true)) {
+        space_prefix_(read_space_prefix(metadata)) {
     for (TokenId token = 0; token < vocabulary.size(); ++token) {
       const std::string_view piece = vocabulary.piece(token);
       if (vocabulary.kind(token) == TokenKind::kByte) byte_tokens_[static_cast<unsigned char>(piece[0])] = token;
@@ -38,8 +57,9 @@ class SentencePiece final : public Encoder {
   }
 
   void encode(std::string_view text, bool at_start, std::vector<TokenId>& out) const override {
-    // After a special token, a space that is already there serves as the dummy, as in transformers.
-    std::string bytes = space_prefix_ && (at_start || !text.starts_with(' ')) ? " " : "";
+    const bool wants_space = at_start ? space_prefix_.at_start : space_prefix_.after_special;
+    const bool has_space = text.starts_with(' ') && !(at_start && space_prefix_.doubles_at_start);
+    std::string bytes = wants_space && !has_space ? " " : "";
     append_unspelled(bytes, text, Spelling::kSentencePiece);
     const std::string_view all = bytes;
 
@@ -67,7 +87,7 @@ class SentencePiece final : public Encoder {
   }
 
   bool adds_bos_by_default() const override { return true; }
-  bool adds_space_prefix() const override { return space_prefix_; }
+  bool adds_space_prefix() const override { return space_prefix_.at_start; }
 
  private:
   void fall_back(std::string_view character, std::vector<TokenId>& out) const {
@@ -81,7 +101,7 @@ class SentencePiece final : public Encoder {
 
   const Vocabulary& vocabulary_;
   std::vector<double> scores_;
-  bool space_prefix_;
+  SpacePrefix space_prefix_;
   std::array<std::optional<TokenId>, 256> byte_tokens_;
   std::array<bool, 256> joins_space_{};  // by byte: whether a space follows it inside some piece
 };

@@ -65,6 +65,15 @@ void append_unspelled(std::string& out, std::string_view spelled, Spelling spell
   }
 }
 
+bool is_byte_level(std::string_view spelled) {
+  while (!spelled.empty()) {
+    const Utf8Char next = first_char(spelled);
+    if (next.code >= kByteOfCode.size() || kByteOfCode[next.code] < 0) return false;
+    spelled.remove_prefix(next.size);
+  }
+  return true;
+}
+
 Vocabulary::Vocabulary(const Metadata& metadata, Spelling spelling) {
   constexpr std::string_view kKey = "tokenizer.ggml.tokens";
   const auto& spelled = metadata.get<std::vector<std::string>>(kKey);
@@ -110,7 +119,9 @@ void Vocabulary::read_roles(const Metadata& metadata, const std::vector<std::str
   const auto mark = [&](std::optional<TokenId> token, bool ends_text) {
     if (!token) return;
     const std::string& text = spelled[*token];
-    if (text.starts_with('<') && text.ends_with('>')) entries_[*token].kind = TokenKind::kControl;
+    const bool is_marker =
+        (text.starts_with('<') && text.ends_with('>')) || (text.starts_with('[') && text.ends_with(']'));
+    if (is_marker) entries_[*token].kind = TokenKind::kControl;
     entries_[*token].ends_text |= ends_text;
   };
   bos_ = read("tokenizer.ggml.bos_token_id", "<s>");
@@ -150,6 +161,7 @@ void Vocabulary::read_pieces(const std::vector<std::string>& spelled, Spelling s
       bytes_ += *byte;
     } else if (entry.kind == TokenKind::kNormal || (entry.kind == TokenKind::kUserDefined && sentencepiece)) {
       append_unspelled(bytes_, text, spelling);
+      entry.output_only = !sentencepiece && !is_byte_level(text);
     } else if (entry.kind != TokenKind::kUnused) {
       bytes_ += text;
     }
@@ -160,7 +172,7 @@ void Vocabulary::read_pieces(const std::vector<std::string>& spelled, Spelling s
 void Vocabulary::build_index() {
   index_.assign(std::bit_ceil(2 * entries_.size()), -1);
   for (TokenId token = 0; token < size(); ++token) {
-    if (kind(token) == TokenKind::kByte || piece(token).empty()) continue;
+    if (kind(token) == TokenKind::kByte || entries_[token].output_only || piece(token).empty()) continue;
     TokenId& slot = index_[slot_of(piece(token))];
     if (slot < 0 || kind(token) < kind(slot)) slot = token;
   }

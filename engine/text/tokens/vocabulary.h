@@ -23,6 +23,9 @@ enum class TokenKind : uint8_t { kNormal, kByte, kUserDefined, kControl, kUnused
 // Appends the bytes that `spelled` stands for.
 void append_unspelled(std::string& out, std::string_view spelled, Spelling spelling);
 
+// Whether `spelled` is all in GPT-2's alphabet. Byte-level BPE can produce no other token.
+bool is_byte_level(std::string_view spelled);
+
 // A file's tokens as raw bytes, with their kinds and roles.
 class Vocabulary {
  public:
@@ -38,7 +41,8 @@ class Vocabulary {
   TokenKind kind(TokenId token) const { return entries_[token].kind; }
   bool ends_text(TokenId token) const { return entries_[token].ends_text; }
 
-  // The token with these bytes: an ordinary one if there is one, and never one of kind kByte.
+  // The token with these bytes: an ordinary one if there is one. Never one of kind kByte, nor one that only a model can
+  // produce.
   std::optional<TokenId> find(std::string_view bytes) const;
   // The same, but never a control token.
   std::optional<TokenId> find_text(std::string_view bytes) const;
@@ -53,6 +57,7 @@ class Vocabulary {
     uint32_t size = 0;
     TokenKind kind = TokenKind::kNormal;
     bool ends_text = false;
+    bool output_only = false;  // no text is encoded to it, as with Command R's emoji that are not spelled in bytes
   };
 
   void read_kinds(const Metadata& metadata);

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -7,6 +8,7 @@
 
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
+#include "engine/text/tokens/known_vocabularies.h"
 #include "io/gguf.h"
 #include "tests/support/paths.h"
 
@@ -21,8 +23,15 @@ std::string contents(const std::filesystem::path& path) {
 
 class TokenizerConformance : public testing::TestWithParam<const char*> {};
 
+// MORAINE_LLAMA_CPP may name a checkout of llama.cpp, which has more vocabularies than the shared data.
+std::string vocabulary_path(const std::string& name) {
+  const char* checkout = std::getenv("MORAINE_LLAMA_CPP");
+  const auto folder = checkout ? std::filesystem::path(checkout) / "models" : shared_data("conformance/tokenizers");
+  return folder / ("ggml-vocab-" + name + ".gguf");
+}
+
 TEST_P(TokenizerConformance, EveryTextGivesItsTokens) {
-  const std::string path = shared_data("conformance/tokenizers/ggml-vocab-").string() + GetParam() + ".gguf";
+  const std::string path = vocabulary_path(GetParam());
   if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " is absent";
   const Tokenizer tokenizer(read_gguf(path).metadata);
   constexpr std::string_view kSeparator = "\n__ggml_vocab_test__\n";
@@ -41,8 +50,26 @@ TEST_P(TokenizerConformance, EveryTextGivesItsTokens) {
   EXPECT_EQ(at, texts.size());
 }
 
-INSTANTIATE_TEST_SUITE_P(Vocabularies, TokenizerConformance, testing::Values("gpt-2", "llama-spm", "deepseek-llm"),
+INSTANTIATE_TEST_SUITE_P(Vocabularies, TokenizerConformance,
+                         testing::Values("gpt-2", "llama-spm", "deepseek-llm", "deepseek-coder", "command-r",
+                                         "llama-bpe", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"),
                          [](const auto& test) { return std::to_string(test.index); });
+
+TEST(VocabularyConformance, APublishedVocabularyIsRecognizedAsItsOwn) {
+  const std::map<std::string, std::string_view> expected = {
+      {"deepseek-llm", "deepseek-llm"}, {"gpt-2", ""},      {"deepseek-coder", "deepseek-coder"},
+      {"llama-bpe", "llama-bpe"},       {"qwen2", "qwen2"}, {"refact", ""}};
+  int checked = 0;
+  for (const auto& [name, pre_tokenizer] : expected) {
+    if (!std::filesystem::exists(vocabulary_path(name))) continue;
+    const Metadata metadata = read_gguf(vocabulary_path(name)).metadata;
+    const KnownVocabulary* known =
+        recognize_vocabulary(metadata.get<std::vector<std::string>>("tokenizer.ggml.tokens"));
+    EXPECT_EQ(known ? known->pre_tokenizer : "", pre_tokenizer) << name;
+    ++checked;
+  }
+  if (checked == 0) GTEST_SKIP() << "the vocabularies are absent";
+}
 
 TEST(TemplateConformance, EveryCaseRendersExactly) {
   const std::filesystem::path folder = shared_data("conformance/templates");

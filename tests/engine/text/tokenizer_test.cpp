@@ -45,6 +45,25 @@ TEST(PreTokenizer, EachFamilyCutsItsOwnWay) {
   EXPECT_EQ(words("deepseek-v3", text), "I|'M| fooBar|  |123|45|.\n\n|");
 }
 
+TEST(PreTokenizer, PixtralIsTekken) {
+  EXPECT_EQ(words("pixtral", "//\n// हिन्दी 12"), "//\n//| हिन्दी| |1|2|");
+  EXPECT_EQ(words("llama-bpe", "//\n// हिन्दी 12"), "//\n|//| ह|िन|्द|ी| |12|");
+}
+
+TEST(PreTokenizer, AFileThatNamesNoneIsKnownByItsVocabulary) {
+  TestVocabulary llama3 = TestVocabulary::byte_level("default");
+  while (llama3.tokens.size() < 128'000) llama3.add("", kUnused);
+  llama3.tokens[9906] = "Hello";
+  llama3.tokens[1917] = "Ġworld";
+  EXPECT_THAT([&] { llama3.load(); }, IsRefused("ggml.pre", "is 'default'", "--pre-tokenizer"));  // This may be cl100k.
+  llama3.tokens[127'999] = "éĶ¦";
+  EXPECT_EQ(PreTokenizer(llama3.metadata()).rules().names[0], "llama-bpe");
+  llama3.keys.erase("pre");
+  EXPECT_EQ(PreTokenizer(llama3.metadata()).rules().names[0], "llama-bpe");
+  llama3.keys["pre"] = "smaug-bpe";
+  EXPECT_FALSE(PreTokenizer(llama3.metadata()).rules().whole_words);
+}
+
 TEST(PreTokenizer, InvalidBytesAreAWordOfTheirOwn) {
   EXPECT_EQ(words("qwen2", "hi\xFF\xE2\x82 you"), "hi|\xFF\xE2\x82| you|");
 }
@@ -71,6 +90,68 @@ TEST(ByteLevelBpe, NeitherAMergeNorAWholeWordMakesAControlToken) {
   vocabulary.merge("x", "y");
   vocabulary.types.back() = kControl;
   EXPECT_EQ(cut(vocabulary, "xy"), (Strings{"x", "y"}));
+}
+
+// Command R has U+200D both as itself and as its three bytes, and its own tokenizer reaches only the second.
+TEST(ByteLevelBpe, NoTextIsEncodedToATokenThatIsNotSpelledInBytes) {
+  for (const char* name : {"command-r", "llama-bpe"}) {
+    TestVocabulary vocabulary = TestVocabulary::byte_level(name);
+    const TokenId raw = vocabulary.add("\u200D");
+    vocabulary.add("\u203C");
+    vocabulary.merge("â", "Ģ");
+    vocabulary.merge("âĢ", "į");
+    const Tokenizer tokenizer = vocabulary.load();
+    EXPECT_EQ(tokenizer.encode("\u200D"), std::vector{vocabulary.id("âĢį")});
+    EXPECT_EQ(tokenizer.encode("\u203C"), (std::vector{vocabulary.id("âĢ"), 0xBC}));
+    EXPECT_EQ(tokenizer.piece(raw), "\u200D");
+  }
+}
+
+TEST(SentencePiece, FollowsMetaspacesPrependScheme) {
+  TestVocabulary vocabulary = TestVocabulary::sentencepiece();
+  const auto cut_with = [&](const char* scheme, std::string_view text) {
+    vocabulary.keys["metaspace.prepend_scheme"] = scheme;
+    return cut(vocabulary, text, {.parse_control = true});
+  };
+  EXPECT_EQ(cut_with("always", "a</s>a"), (Strings{" a", "</s>", " a"}));
+  EXPECT_EQ(cut_with("first", "a</s>a"), (Strings{" a", "</s>", "a"}));
+  EXPECT_EQ(cut_with("first", "<s>a"), (Strings{"<s>", "a"}));
+  EXPECT_EQ(cut_with("first", " a"), Strings{" a"});
+  EXPECT_EQ(cut_with("never", "a</s>a"), (Strings{"a", "</s>", "a"}));
+  EXPECT_THAT([&] { cut_with("twice", "a"); }, IsRefused("prepend_scheme", "'twice'", "'first'"));
+}
+
+TEST(Tokenizer, ComposesTextIfTheFileAsksForNfc) {
+  TestVocabulary vocabulary = TestVocabulary::byte_level();
+  const auto normalized = [&](std::string_view text) {
+    const Tokenizer tokenizer = vocabulary.load();
+    return tokenizer.decode(tokenizer.encode(text, {.parse_control = true}));
+  };
+  EXPECT_EQ(normalized("e\u0301"), "e\u0301");
+  vocabulary.keys["normalizer.nfc"] = true;
+  EXPECT_EQ(normalized("e\u0301\xFF\u1112\u1161\u11AB"), "\u00E9\xFF\uD55C");
+  EXPECT_EQ(normalized("<s>\u0338>\u0338"), "<s>\u0338\u226F");  // A special token is found first.
+  // Sorted as one run, these marks would take minutes.
+  const std::string marks = repeated("\u0301\u0316", 500'000);
+  EXPECT_EQ(normalized(marks).size(), marks.size());
+}
+
+TEST(Tokenizer, RefusesAKeyThatAsksForOtherTokens) {
+  using Keys = std::map<std::string, std::pair<Metadata::Value, Metadata::Value>>;
+  const std::vector<int64_t> none, some = {7};
+  for (const auto& [key, values] : Keys{{"remove_extra_whitespaces", {false, true}},
+                                        {"normalizer.lowercase", {false, true}},
+                                        {"normalizer.strip_accents", {false, true}},
+                                        {"add_sep_token", {false, true}},
+                                        {"precompiled_charsmap", {none, some}},
+                                        {"suppress_tokens", {none, some}},
+                                        {"metaspace.prepend_scheme", {"never", "first"}}}) {
+    TestVocabulary vocabulary = TestVocabulary::byte_level();
+    vocabulary.keys[key] = values.first;
+    EXPECT_EQ(cut(vocabulary, "hell"), Strings{"hell"});
+    vocabulary.keys[key] = values.second;
+    EXPECT_THAT([&] { vocabulary.load(); }, IsRefused("tokenizer.ggml." + key, "expected"));
+  }
 }
 
 TEST(SentencePiece, MergesByScoreAfterADummySpace) {
@@ -117,6 +198,7 @@ TEST(Tokenizer, AddsBosAndEosAsTheFileSays) {
   TestVocabulary vocabulary = TestVocabulary::byte_level();
   EXPECT_EQ(cut(vocabulary, "a", {.add_special = true}), (Strings{"<s>", "a"}));
   EXPECT_EQ(cut(vocabulary, "<s>a", {.add_special = true, .parse_control = true}), (Strings{"<s>", "a"}));
+  EXPECT_EQ(cut(vocabulary, "\n<s>", {.add_special = true, .parse_control = true}), (Strings{"\n", "<s>"}));
   vocabulary.keys.erase("add_bos_token");
   vocabulary.keys["add_eos_token"] = true;
   EXPECT_EQ(cut(vocabulary, "a", {.add_special = true}), (Strings{"a", "<|im_end|>"}));
