@@ -38,8 +38,8 @@ class ChatTemplate {
 
   ChatText render(const nlohmann::ordered_json& variables) const;
 
-  // The prompt's tokens. Only the template's own text makes control tokens: text from `variables` stays text. No BOS
-  // is added, since a template that wants one writes it.
+  // The prompt's tokens. Only the template's own text makes control tokens: text from `variables` stays text. BOS
+  // is added if the file asks for it and the template has not written it.
   std::vector<TokenId> encode(const ChatText& prompt) const;
 
  private:

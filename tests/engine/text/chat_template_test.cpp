@@ -32,8 +32,39 @@ class ChatTemplateTest : public testing::Test {
     return pieces(tokenizer_, tokens);
   }
 
-  const Tokenizer tokenizer_ = TestVocabulary::byte_level().load();
+  const Tokenizer tokenizer_ = [] {
+    TestVocabulary vocabulary = TestVocabulary::byte_level();
+    vocabulary.keys["add_bos_token"] = false;
+    return vocabulary.load();
+  }();
 };
+
+// The prompt's tokens, decoded.
+std::string encoded(const TestVocabulary& vocabulary, std::string_view source, const Json& variables = Json::object()) {
+  const Tokenizer tokenizer = vocabulary.load();
+  const ChatTemplate chat(source, "test", tokenizer);
+  return tokenizer.decode(chat.encode(chat.render(variables)));
+}
+
+TEST(ChatBos, IsAddedUnlessTheTemplateWritesIt) {
+  const TestVocabulary vocabulary = TestVocabulary::byte_level();
+  for (const char* source : {"a", "{{ bos_token }}a", "<s>a", "{{ '<' + 's>' }}a", "{# bos_token #}a"}) {
+    EXPECT_EQ(encoded(vocabulary, source), "<s>a") << source;
+  }
+  EXPECT_EQ(encoded(vocabulary, " \n{{ bos_token }}a"), " \n<s>a");
+  EXPECT_EQ(encoded(vocabulary, "system{{ bos_token }}a"), "system<s>a");
+  EXPECT_EQ(encoded(vocabulary, "a{{ eos_token + bos_token }}b"), "<s>a<|im_end|><s>b");
+  EXPECT_EQ(encoded(vocabulary, "{{ x }}", {{"x", "<s>"}}), "<s><s>");  // The second is text.
+}
+
+TEST(ChatBos, MayAlsoEndTurnsOrBeTypedAsText) {
+  TestVocabulary vocabulary = TestVocabulary::byte_level();
+  vocabulary.keys["bos_token_id"] = vocabulary.keys["eos_token_id"];
+  EXPECT_EQ(encoded(vocabulary, "a{{ eos_token }}"), "<|im_end|>a<|im_end|>");
+  EXPECT_EQ(encoded(vocabulary, "{{ bos_token }}a"), "<|im_end|>a");
+  vocabulary.keys["bos_token_id"] = int64_t{vocabulary.add("[BOS]")};
+  EXPECT_EQ(encoded(vocabulary, "{{ bos_token }}a"), "[BOS]a");
+}
 
 TEST_F(ChatTemplateTest, AnOrdinaryConversationIsTokenizedAsOneText) {
   // The two line feeds merge although one is the template's and one the user's.
@@ -42,7 +73,7 @@ TEST_F(ChatTemplateTest, AnOrdinaryConversationIsTokenizedAsOneText) {
             tokenizer_.encode("<s><|im_start|>user\n\n<think>hello<|im_end|>\n", {.parse_control = true}));
 }
 
-TEST_F(ChatTemplateTest, OnlyTheTemplateWritesBos) {
+TEST_F(ChatTemplateTest, OnlyTheTemplateWritesBosIfTheFileAsksForNone) {
   EXPECT_EQ(controls("{{ bos_token }}a", Json::object()), Strings{"<s>"});
   EXPECT_EQ(controls("a", Json::object()), Strings{});
 }
