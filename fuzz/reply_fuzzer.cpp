@@ -1,4 +1,4 @@
-// A model's output, with its reasoning and tool calls. Five bytes of options, then: the text, FF, a stop string, FF,
+// A model's output, with its reasoning and tool calls. Six bytes of options, then: the text, FF, a stop string, FF,
 // and the parameters of the tool f, as JSON.
 #include <random>
 
@@ -12,7 +12,8 @@
 namespace moraine::fuzz {
 
 void try_input(Input input) {
-  const ReplySyntax& syntax = reply_syntaxes()[input.pick(reply_syntaxes().size())];
+  const int row = input.pick(reply_syntaxes().size());
+  const ReplySyntax& syntax = reply_syntaxes(input.pick(reasoning_markers().size()))[row];
   ReplyParser::Options options{.start = static_cast<ReplyStart>(input.pick(3))};
   const bool has_tools = input.pick(4) != 0, ends = input.flip();
   std::minstd_rand cuts(input.pick(256));

@@ -123,6 +123,16 @@ CharAutomaton other_than(std::span<const std::u32string> words, std::u32string_v
   return automaton;
 }
 
+CharAutomaton starting_otherwise(std::span<const std::u32string> words, std::u32string_view unseen, Budget& budget) {
+  CharAutomaton automaton = other_than(words, unseen, budget);
+  // The states that do not accept are the ends of words. No string may reach one, or it could not be finished.
+  for (CharAutomaton::State& state : automaton.states) {
+    std::erase_if(state.edges, [&](const CharAutomaton::Edge& edge) { return !automaton.states[edge.to].accepts; });
+  }
+  automaton.states[0].accepts = false;
+  return automaton;
+}
+
 CharAutomaton free_of(std::span<const std::u32string> markers, std::u32string_view unseen) {
   // A state is the longest end of the text that begins a marker.
   std::vector<std::u32string> starts = {U""};

@@ -43,6 +43,9 @@ CharAutomaton intersection(const CharAutomaton& a, const CharAutomaton& b, Budge
 // The strings that, with the characters of `unseen` left out, are none of `words`.
 CharAutomaton other_than(std::span<const std::u32string> words, std::u32string_view unseen, Budget& budget);
 
+// The strings that, with the characters of `unseen` left out, start with none of `words` and are not empty.
+CharAutomaton starting_otherwise(std::span<const std::u32string> words, std::u32string_view unseen, Budget& budget);
+
 // The strings that, with the characters of `unseen` left out, hold none of a few short `markers`.
 CharAutomaton free_of(std::span<const std::u32string> markers, std::u32string_view unseen);
 

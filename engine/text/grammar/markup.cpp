@@ -1,7 +1,6 @@
 #include "engine/text/grammar/markup.h"
 
 #include "core/ascii.h"
-#include "engine/text/grammar/pattern.h"
 #include "engine/text/grammar/token_index.h"
 
 namespace moraine::grammar {
@@ -41,11 +40,14 @@ Expr free_text(Speller& speller, std::span<const std::string_view> markers) {
   return speller.strings(std::array{&free}, 0, kUnbounded, Spelling::kBytes);
 }
 
-Expr free_answer(Speller& speller, std::span<const std::string_view> markers) {
+Expr free_answer(Speller& speller, std::span<const std::string_view> markers, std::span<const std::string> starts) {
+  const std::u32string unseen = U" \t\r\n" + as_chars({&kControlMark, 1});
+  std::vector<std::u32string> words;
+  for (const std::string& start : starts) {
+    std::erase_if(words.emplace_back(as_chars(start)), [&](char32_t code) { return unseen.find(code) != unseen.npos; });
+  }
   const CharAutomaton free = bytes_free_of(markers);
-  const CharAutomaton begun =
-      compile_pattern(R"(^[ \t\r\n\xff]*([^ \t\r\n\xff<]|<([^t]|t[^h]|th[^i]|thi[^n]|thin[^k]|think[^>])))",
-                      speller.grammar().budget());
+  const CharAutomaton begun = starting_otherwise(words, unseen, speller.grammar().budget());
   return speller.strings(std::array{&free, &begun}, 0, kUnbounded, Spelling::kBytes);
 }
 

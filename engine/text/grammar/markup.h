@@ -14,7 +14,8 @@ Expr marker(Grammar& grammar, std::string_view text);
 // Any bytes that hold none of the markers.
 Expr free_text(Speller& speller, std::span<const std::string_view> markers);
 
-// The same, for the start of an answer: it is more than white space, and does not open reasoning.
-Expr free_answer(Speller& speller, std::span<const std::string_view> markers);
+// Free text for the start of an answer. It is more than white space, and starts with none of `starts`, however white
+// space is set among their bytes.
+Expr free_answer(Speller& speller, std::span<const std::string_view> markers, std::span<const std::string> starts);
 
 }  // namespace moraine::grammar

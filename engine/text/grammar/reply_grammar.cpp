@@ -11,9 +11,11 @@ namespace moraine::grammar {
 namespace {
 
 using Body = ReplySyntax::Body;
+using Layout = ReplySyntax::Layout;
 
 constexpr uint32_t kMostCalls = 64;
 constexpr size_t kLongestName = 256;
+constexpr uint32_t kLongestId = 32;
 
 class ReplyGrammar {
  public:
@@ -28,14 +30,19 @@ class ReplyGrammar {
         is_free_(json == kNothing && demands.calls != ReplyDemands::Calls::kRequired) {}
 
   Expr tagged() {
-    const Expr calls = tagged_calls();
-    const Expr text = is_free_ ? free_answer(speller_, std::array{syntax_.section_open, syntax_.call_open}) : kNothing;
+    const Expr calls = marked_calls();
+    // A continued message has content already, so its calls need their marker.
+    const bool may_be_bare = syntax_.layout == Layout::kBare && demands_.start != ReplyStart::kContinued;
+    const Expr first_calls = may_be_bare ? either({calls, bare_calls()}) : calls;
+    const Expr text = is_free_ ? free_content(may_be_bare) : kNothing;
     const Expr answer =
-        either({sequence({gap(grammar_), either({json_, calls})}), sequence({text, grammar_.optional(calls)})});
-    const Expr reasoned = sequence({free_text(speller_, std::array{kThinkClose}), mark(kThinkClose), answer});
+        either({sequence({gap(grammar_), either({json_, first_calls})}), sequence({text, grammar_.optional(calls)})});
+    const std::string_view close = syntax_.reasoning.close;
+    const Expr reasoned = sequence({free_text(speller_, std::array{close}), mark(close), answer});
     if (demands_.start == ReplyStart::kReasoning) return reasoned;
     if (is_in_answer() || !demands_.may_reason) return answer;
-    const Expr opener = sequence({grammar_.range(kOpenerMark, kOpenerMark), gap(grammar_), mark(kThinkOpen)});
+    const Expr opener =
+        sequence({grammar_.range(kOpenerMark, kOpenerMark), gap(grammar_), mark(syntax_.reasoning.open)});
     return either({answer, sequence({gap(grammar_), opener, reasoned})});
   }
 
@@ -70,20 +77,80 @@ class ReplyGrammar {
     return either(std::move(options));
   }
 
+  // Content that a parser would read neither as reasoning nor as a call.
+  Expr free_content(bool bars_bare_calls) {
+    std::vector<std::string> starts = {std::string(syntax_.reasoning.open)};
+    for (const CallGrammar& call : bars_bare_calls ? calls_ : std::span<const CallGrammar>()) {
+      starts.push_back(R"({"name":)" + json_quoted(call.name));
+      starts.push_back(R"({"type":"function","name":)" + json_quoted(call.name));
+    }
+    return free_answer(speller_, std::array{syntax_.section_open, syntax_.other_open, syntax_.call_open}, starts);
+  }
+
+  Expr comma() { return sequence({literal(","), json_space(grammar_)}); }
+
+  Expr member(std::string_view key, Expr value) {
+    return sequence({literal(json_quoted(key) + ":"), grammar_.optional(literal(" ")), value});
+  }
+
+  Expr call_id() {
+    const CharSet chars = joined({{'0', '9'}, {'A', 'Z'}, {'a', 'z'}, {'_', '_'}, {'-', '-'}});
+    return grammar_.repeat(speller_.one_of(chars, Spelling::kBytes), 1, kLongestId);
+  }
+
+  // Besides the usual form, each family may write its own: Granite puts the arguments first, Mistral NeMo adds an id,
+  // and Llama begins with the type.
   Expr envelope() {
-    const Expr space = json_space(grammar_), after_colon = grammar_.optional(literal(" "));
-    const Expr between = sequence({literal(","), space, literal("\"arguments\":"), after_colon});
-    const Expr calls = any_call(
-        [&](const CallGrammar& call) { return sequence({literal(json_quoted(call.name)), between, call.arguments}); });
-    return sequence({literal("{"), space, literal("\"name\":"), after_colon, calls, space, literal("}")});
+    Expr members = member(
+        "name", any_call([&](const CallGrammar& call) {
+          return sequence({literal(json_quoted(call.name)), comma(), member(syntax_.arguments_key, call.arguments)});
+        }));
+    if (syntax_.layout == Layout::kList) {
+      const Expr name_last =
+          member(syntax_.arguments_key, any_call([&](const CallGrammar& call) {
+                   return sequence({call.arguments, comma(), member("name", literal(json_quoted(call.name)))});
+                 }));
+      const Expr id = member("id", sequence({literal("\""), call_id(), literal("\"")}));
+      members = sequence({either({members, name_last}), grammar_.optional(sequence({comma(), id}))});
+    } else if (syntax_.layout == Layout::kBare) {
+      members = sequence({grammar_.optional(sequence({member("type", literal("\"function\"")), comma()})), members});
+    }
+    return sequence({literal("{"), json_space(grammar_), members, json_space(grammar_), literal("}")});
   }
 
   Expr named_call() {
     const Expr number = sequence({literal(":"), grammar_.repeat(grammar_.range('0', '9'), 1, 4)});
-    const Expr name_end = sequence({syntax_.id_prefix.empty() ? kEmpty : number, mark(syntax_.name_close)});
+    const Expr id = syntax_.id_open.empty() ? kEmpty : grammar_.optional(sequence({mark(syntax_.id_open), call_id()}));
+    const Expr name_end = sequence({syntax_.id_prefix.empty() ? kEmpty : number, id, mark(syntax_.name_close)});
     const Expr calls =
         any_call([&](const CallGrammar& call) { return sequence({literal(call.name), name_end, call.arguments}); });
     return sequence({literal(syntax_.id_prefix), calls});
+  }
+
+  // As many of `call` as the demands allow.
+  Expr some(Expr call, Expr separator) {
+    const uint32_t more = demands_.parallel_calls && !demands_.named_tool ? kMostCalls - 1 : 0;
+    return sequence({call, grammar_.repeat(sequence({separator, call}), 0, more)});
+  }
+
+  // Calls that begin with a marker, and so may follow content.
+  Expr marked_calls() {
+    if (syntax_.layout == Layout::kList) return listed_calls();
+    if (syntax_.layout == Layout::kBare) return sequence({mark(syntax_.section_open), gap(grammar_), bare_calls()});
+    return tagged_calls();
+  }
+
+  Expr bare_calls() {
+    const Expr separator = sequence({grammar_.optional(literal(syntax_.separator)), gap(grammar_)});
+    return sequence({some(envelope(), separator), gap(grammar_)});
+  }
+
+  Expr listed_calls() {
+    const Expr open =
+        either({mark(syntax_.section_open), syntax_.other_open.empty() ? kNothing : mark(syntax_.other_open)});
+    const Expr space = json_space(grammar_);
+    return sequence(
+        {open, gap(grammar_), literal("["), space, some(envelope(), comma()), space, literal("]"), gap(grammar_)});
   }
 
   Expr tagged_calls() {
@@ -94,9 +161,8 @@ class ReplyGrammar {
     };
     // Free text may have spelled all but the end of call_open, so that must lead somewhere.
     const auto maybe_in_section = [&](Expr calls) { return either({in_section(calls), is_free_ ? calls : kNothing}); };
-    const uint32_t more = demands_.parallel_calls && !demands_.named_tool ? kMostCalls - 1 : 0;
     const Expr call = syntax_.section_per_call ? maybe_in_section(bare) : bare;
-    const Expr calls = sequence({call, grammar_.repeat(sequence({mark(syntax_.separator), call}), 0, more)});
+    const Expr calls = some(call, mark(syntax_.separator));
     return sequence({syntax_.section_per_call ? calls : maybe_in_section(calls), gap(grammar_)});
   }
 

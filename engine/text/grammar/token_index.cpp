@@ -21,7 +21,7 @@ std::vector<std::string> TokenIndex::spellings(TokenId token) const {
   // To a reader, one invalid byte is as good as another.
   std::ranges::replace_if(piece, [](char byte) { return byte == kControlMark || byte == kOpenerMark; }, '\xFD');
   std::vector<std::string> result = {is_control ? kControlMark + piece : piece};
-  if (ascii::trim(piece).starts_with(kThinkOpen.substr(0, 2))) result.push_back(kOpenerMark + piece);
+  if (ascii::trim(piece).starts_with(syntax_.reasoning.open.substr(0, 2))) result.push_back(kOpenerMark + piece);
   return result;
 }
 

@@ -68,7 +68,9 @@ class ArgumentsReader final : public JsonCallReader {
 // them first, leave them out, call them "parameters" or write them as a string.
 class EnvelopeReader final : public JsonCallReader {
  public:
-  explicit EnvelopeReader(ReplyContext& context) : JsonCallReader(context, context.syntax.call_close) {}
+  // If `is_exact`, only the form that read_unannounced_call describes will do.
+  EnvelopeReader(ReplyContext& context, bool is_exact)
+      : JsonCallReader(context, context.syntax.call_close), is_exact_(is_exact) {}
 
  private:
   bool take(std::string_view json, bool was_in_string) override {
@@ -81,6 +83,7 @@ class EnvelopeReader final : public JsonCallReader {
       part_ += json;
     } else if (json == ":") {
       key_ = json_unquoted(std::exchange(part_, {})).value_or("");
+      return !is_exact_ || is_expected_key();
     } else if (json == "," || depth == 0) {
       return end_member() && (depth > 0 || end_envelope());
     }
@@ -89,8 +92,21 @@ class EnvelopeReader final : public JsonCallReader {
 
   bool is_arguments() const { return key_ == "arguments" || key_ == "parameters"; }
 
+  bool is_expected_key() const {
+    if (named_) return is_arguments() && !sent_ && arguments_.empty();
+    return key_ == "name" || (key_ == "type" && members_ == 0);
+  }
+
+  bool is_expected_value(std::string_view json) const {
+    if (is_arguments()) return true;
+    const std::string text = json_unquoted(json).value_or("");
+    return key_ == "name" ? context_.tools.has(text) : text == "function";
+  }
+
   bool end_member() {
     const std::string value = std::exchange(part_, {});
+    ++members_;
+    if (is_exact_ && !is_expected_value(value)) return false;
     if (is_arguments()) arguments_ = json_unquoted(value).value_or(value);
     if (key_ != "name" || named_) return true;
     named_ = context_.begin_call(json_unquoted(value).value_or(""));
@@ -100,13 +116,16 @@ class EnvelopeReader final : public JsonCallReader {
   bool end_envelope() {
     if (sent_ || !named_) return named_;
     const std::string_view text = ascii::trim(arguments_);
+    if (is_exact_ && text.empty()) return false;
     const std::optional<std::string> json = as_json(text.empty() || text == "null" ? "{}" : text);
     if (!json || !json->starts_with('{')) return false;
     context_.writer.arguments(*json);
     return true;
   }
 
+  bool is_exact_;
   std::string key_, part_, arguments_;
+  size_t members_ = 0;
   bool named_ = false, streams_ = false, sent_ = false;
 };
 
@@ -233,11 +252,14 @@ class ElementsReader final : public CallReader {
   bool has_value_ = false, at_value_start_ = false, holds_line_break_ = false;
 };
 
-// A name, and then arguments of either kind.
+// A name, perhaps an id, and then arguments of either kind.
 class NamedCallReader final : public CallReader {
  public:
   explicit NamedCallReader(ReplyContext& context)
-      : context_(context), syntax_(context.syntax), close_(ascii::trim(syntax_.name_close)), name_end_{close_} {}
+      : context_(context),
+        syntax_(context.syntax),
+        close_(ascii::trim(syntax_.name_close)),
+        name_end_{close_, syntax_.id_open} {}
 
   Status feed(char byte) override {
     if (arguments_) return arguments_->feed(byte);
@@ -249,7 +271,13 @@ class NamedCallReader final : public CallReader {
       }
     }
     if (close_.empty()) return begin_arguments() ? feed(byte) : Status::kMalformed;
-    return more_unless(name_end_.feed(byte) ? !begin_arguments() : name_end_.has_failed());
+    if (in_id_ && !name_end_.has_begun() && !close_.starts_with(byte)) return more_unless(++id_size_ > kLongestName);
+    const auto marker = name_end_.feed(byte);
+    if (!marker) return more_unless(name_end_.has_failed());
+    if (*marker == close_) return more_unless(!begin_arguments());
+    in_id_ = true;
+    name_end_ = {close_};
+    return Status::kMore;
   }
 
   bool has_arguments() const override { return arguments_ && arguments_->has_arguments(); }
@@ -273,7 +301,8 @@ class NamedCallReader final : public CallReader {
   const ReplySyntax& syntax_;
   std::string_view close_;
   std::string name_;
-  bool name_is_over_ = false;
+  bool name_is_over_ = false, in_id_ = false;
+  size_t id_size_ = 0;
   MarkerChoice name_end_;
   std::unique_ptr<CallReader> arguments_;
 };
@@ -291,8 +320,13 @@ bool ReplyContext::begin_call(std::string_view name) {
 }
 
 std::unique_ptr<CallReader> read_call(ReplyContext& context) {
-  if (context.syntax.body == ReplySyntax::Body::kEnvelope) return std::make_unique<EnvelopeReader>(context);
+  if (context.syntax.body == ReplySyntax::Body::kEnvelope)
+    return std::make_unique<EnvelopeReader>(context, /*is_exact=*/false);
   return std::make_unique<NamedCallReader>(context);
+}
+
+std::unique_ptr<CallReader> read_unannounced_call(ReplyContext& context) {
+  return std::make_unique<EnvelopeReader>(context, /*is_exact=*/true);
 }
 
 std::unique_ptr<CallReader> read_json_arguments(ReplyContext& context) {

@@ -32,6 +32,11 @@ class CallReader {
 
 std::unique_ptr<CallReader> read_call(ReplyContext& context);
 
+// For a JSON object that no marker announced, and so may be mere content. It is a call only if it is exactly
+// {"name": TOOL, "parameters": {...}} for one of the tools, with "arguments" as another name for the second key, and
+// with or without a leading "type": "function".
+std::unique_ptr<CallReader> read_unannounced_call(ReplyContext& context);
+
 // For a call that has been begun: reads its arguments, a JSON object, and nothing after them.
 std::unique_ptr<CallReader> read_json_arguments(ReplyContext& context);
 

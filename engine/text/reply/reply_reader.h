@@ -16,7 +16,7 @@ class ReplyReader {
   virtual void finish(bool is_cut) = 0;
 };
 
-// For reasoning in <think>, then content with calls among it.
+// For reasoning between markers, then content with calls among it.
 std::unique_ptr<ReplyReader> read_tagged_reply(ReplyContext& context, ReplyStart start);
 
 std::unique_ptr<ReplyReader> read_harmony_reply(ReplyContext& context, ReplyStart start);

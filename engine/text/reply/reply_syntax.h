@@ -17,8 +17,8 @@ class Tokenizer;
 // How a family of models writes its reasoning and its tool calls: a row of syntax_table.cpp. Rows live for ever.
 struct ReplySyntax;
 
-// The syntax that a chat template's source shows. A template that shows none, or an empty one, gets "plain": text
-// with <think>, and the JSON in <tool_call> that describe_tools() asks for.
+// The syntax that a chat template's source shows. A template that shows none, or an empty one, gets "plain": the
+// JSON in <tool_call> that describe_tools() asks for. Reasoning is in <think> unless the template shows other markers.
 const ReplySyntax& detect_syntax(std::string_view template_source);
 
 // Such as "qwen3" or "harmony"; docs/tools.md lists them.

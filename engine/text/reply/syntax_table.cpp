@@ -9,20 +9,26 @@ namespace moraine {
 namespace {
 
 using Body = ReplySyntax::Body;
+using Layout = ReplySyntax::Layout;
 
-constexpr ReplySyntax tagged_json(std::string_view name, std::string_view sign) {
+constexpr std::array kReasoningMarkers = {
+    ReasoningMarkers{"<think>", "</think>"},
+    ReasoningMarkers{"[THINK]", "[/THINK]"},                     // Magistral, Ministral 3
+    ReasoningMarkers{"<seed:think>", "</seed:think>"},           // Seed-OSS
+    ReasoningMarkers{"<mm:think>", "</mm:think>"},               // MiniMax M3
+    ReasoningMarkers{"<|START_THINKING|>", "<|END_THINKING|>"},  // Cohere
+};
+
+constexpr ReplySyntax tagged_json(std::string_view name) {
   return {.name = name,
-          .signs = {sign},
           .body = Body::kEnvelope,
           .call_open = "<tool_call>\n",
           .call_close = "\n</tool_call>",
           .separator = "\n"};
 }
 
-constexpr ReplySyntax dsml(std::string_view name, std::array<std::string_view, 2> signs, std::string_view open,
-                           std::string_view close) {
+constexpr ReplySyntax dsml(std::string_view name, std::string_view open, std::string_view close) {
   return {.name = name,
-          .signs = signs,
           .body = Body::kElements,
           .section_open = open,
           .call_open = "<｜DSML｜invoke name=\"",
@@ -36,9 +42,8 @@ constexpr ReplySyntax dsml(std::string_view name, std::array<std::string_view, 2
           .json_value_open = "false\">"};
 }
 
-constexpr ReplySyntax glm(std::string_view name, std::string_view sign, std::string_view separator) {
+constexpr ReplySyntax glm(std::string_view name, std::string_view separator) {
   return {.name = name,
-          .signs = {sign},
           .body = Body::kElements,
           .call_open = "<tool_call>",
           .name_close = "\n",
@@ -51,11 +56,10 @@ constexpr ReplySyntax glm(std::string_view name, std::string_view sign, std::str
 }
 
 constexpr std::array kSyntaxes = {
-    ReplySyntax{.name = "harmony", .signs = {harmony::kChannel}, .body = Body::kHarmony},
-    dsml("deepseek-v3.2", {"｜DSML｜", "function_calls>"}, "<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
-    dsml("deepseek-v4", {"｜DSML｜"}, "<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"),
+    ReplySyntax{.name = "harmony", .body = Body::kHarmony},
+    dsml("deepseek-v3.2", "<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
+    dsml("deepseek-v4", "<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>"),
     ReplySyntax{.name = "deepseek-v3",
-                .signs = {"<｜tool▁call▁begin｜>", "```json"},
                 .section_open = "<｜tool▁calls▁begin｜>",
                 .call_open = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
                 .name_close = "\n```json\n",
@@ -63,24 +67,21 @@ constexpr std::array kSyntaxes = {
                 .separator = "\n",
                 .section_close = "<｜tool▁calls▁end｜>"},
     ReplySyntax{.name = "deepseek-v3.1",
-                .signs = {"<｜tool▁call▁begin｜>"},
                 .section_open = "<｜tool▁calls▁begin｜>",
                 .call_open = "<｜tool▁call▁begin｜>",
                 .name_close = "<｜tool▁sep｜>",
                 .call_close = "<｜tool▁call▁end｜>",
                 .section_close = "<｜tool▁calls▁end｜>"},
     ReplySyntax{.name = "kimi-k2",
-                .signs = {"<|tool_call_argument_begin|>"},
                 .section_open = "<|tool_calls_section_begin|>",
                 .call_open = "<|tool_call_begin|>",
                 .name_close = "<|tool_call_argument_begin|>",
                 .call_close = "<|tool_call_end|>",
                 .section_close = "<|tool_calls_section_end|>",
                 .id_prefix = "functions."},
-    glm("glm-4.7", "</arg_key><arg_value>", ""),
-    glm("glm-4.6", "<arg_key>", "\n"),
+    glm("glm-4.7", ""),
+    glm("glm-4.6", "\n"),
     ReplySyntax{.name = "qwen3-coder",
-                .signs = {"<parameter="},
                 .body = Body::kElements,
                 .section_open = "<tool_call>\n",
                 .call_open = "<function=",
@@ -93,28 +94,95 @@ constexpr std::array kSyntaxes = {
                 .key_close = ">",
                 .value_close = "</parameter>\n",
                 .pads_values = true},
-    ReplySyntax{.name = "mistral", .signs = {"[ARGS]"}, .call_open = "[TOOL_CALLS]", .name_close = "[ARGS]"},
-    tagged_json("qwen3", "<tool_call>"),
-    tagged_json("plain", ""),
+    ReplySyntax{.name = "mistral", .call_open = "[TOOL_CALLS]", .name_close = "[ARGS]", .id_open = "[CALL_ID]"},
+    tagged_json("qwen3"),
+    tagged_json("plain"),
+    ReplySyntax{
+        .name = "mistral-nemo", .layout = Layout::kList, .body = Body::kEnvelope, .section_open = "[TOOL_CALLS]"},
+    ReplySyntax{.name = "granite-3",
+                .layout = Layout::kList,
+                .body = Body::kEnvelope,
+                .section_open = "<|tool_call|>",
+                .other_open = "<tool_call>",
+                .other_close = "</tool_call>"},
+    ReplySyntax{.name = "llama-3.1",
+                .layout = Layout::kBare,
+                .body = Body::kEnvelope,
+                .section_open = "<|python_tag|>",
+                .separator = ";",
+                .arguments_key = "parameters"},
 };
+
+// Each syntax with each pair of reasoning markers.
+constexpr auto kTable = [] {
+  std::array<std::array<ReplySyntax, kSyntaxes.size()>, kReasoningMarkers.size()> table{};
+  for (size_t i = 0; i < table.size(); ++i) {
+    table[i] = kSyntaxes;
+    for (ReplySyntax& syntax : table[i]) syntax.reasoning = kReasoningMarkers[i];
+  }
+  return table;
+}();
+
+// A template has the syntax of the first rule whose signs its source holds. Signs are markers, never prose, which
+// fine-tunes reword.
+struct Rule {
+  std::string_view syntax, sign, second_sign;
+};
+
+constexpr std::array kRules = {
+    Rule{"harmony", harmony::kChannel},
+    Rule{"deepseek-v3.2", "｜DSML｜", "function_calls>"},
+    Rule{"deepseek-v4", "｜DSML｜"},
+    Rule{"deepseek-v3", "<｜tool▁call▁begin｜>", "```json"},
+    Rule{"deepseek-v3.1", "<｜tool▁call▁begin｜>"},
+    Rule{"kimi-k2", "<|tool_call_argument_begin|>"},
+    Rule{"glm-4.7", "</arg_key><arg_value>"},
+    Rule{"glm-4.6", "<arg_key>"},
+    Rule{"qwen3-coder", "<parameter="},
+    Rule{"mistral", "[ARGS]"},
+    Rule{"mistral-nemo", "[TOOL_CALLS]"},
+    Rule{"granite-3", "<|tool_call|>"},
+    Rule{"qwen3", "<tool_call>", "</tool_call>"},
+    Rule{"granite-3", "<|start_of_role|>"},
+    Rule{"qwen3", "<tool_call>"},
+    Rule{"llama-3.1", "<|python_tag|>"},
+    Rule{"llama-3.1", "<|start_header_id|>", "ipython"},
+    Rule{"plain"},
+};
+
+static_assert(std::ranges::all_of(kRules, [](const Rule& rule) {
+  return std::ranges::count(kSyntaxes, rule.syntax, &ReplySyntax::name) == 1;
+}));
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
+// <think> is the default, so it wins only where the template shows no other pair.
+size_t detect_reasoning(std::string_view source) {
+  for (size_t i = 1; i < kReasoningMarkers.size(); ++i) {
+    if (contains(source, kReasoningMarkers[i].open) || contains(source, kReasoningMarkers[i].close)) return i;
+  }
+  return 0;
+}
+
 }  // namespace
 
-std::span<const ReplySyntax> reply_syntaxes() { return kSyntaxes; }
+std::span<const ReasoningMarkers> reasoning_markers() { return kReasoningMarkers; }
+
+std::span<const ReplySyntax> reply_syntaxes(size_t reasoning) { return kTable.at(reasoning); }
 
 bool ReplySyntax::has_in_markup(std::string_view text) const {
   if (body == Body::kHarmony) return std::ranges::find(harmony::kMarkers, text) != harmony::kMarkers.end();
-  const std::array markers = {kThinkOpen,    kThinkClose, section_open, call_open,  name_close, call_close,
-                              section_close, key_open,    key_close,    value_open, value_close};
+  const std::array markers = {reasoning.open, reasoning.close, section_open, call_open,  name_close,
+                              call_close,     section_close,   id_open,      other_open, other_close,
+                              key_open,       key_close,       value_open,   value_close};
   return !text.empty() && std::ranges::any_of(markers, [&](std::string_view marker) { return contains(marker, text); });
 }
 
 const ReplySyntax& detect_syntax(std::string_view template_source) {
-  return *std::ranges::find_if(kSyntaxes, [&](const ReplySyntax& row) {
-    return contains(template_source, row.signs[0]) && contains(template_source, row.signs[1]);
+  const Rule& rule = *std::ranges::find_if(kRules, [&](const Rule& each) {
+    return contains(template_source, each.sign) && contains(template_source, each.second_sign);
   });
+  return *std::ranges::find(reply_syntaxes(detect_reasoning(template_source)), rule.syntax, &ReplySyntax::name);
 }
 
 std::string_view syntax_name(const ReplySyntax& syntax) { return syntax.name; }
@@ -126,8 +194,8 @@ ReplyStart reply_start(const ReplySyntax& syntax, const Tokenizer& tokenizer, st
     if (end.ends_with("analysis<|message|>")) return ReplyStart::kReasoning;
     return end.ends_with(harmony::kMessage) ? ReplyStart::kContent : ReplyStart::kOpen;
   }
-  if (end.ends_with(kThinkOpen)) return ReplyStart::kReasoning;
-  return end.ends_with(kThinkClose) ? ReplyStart::kContent : ReplyStart::kOpen;
+  if (end.ends_with(syntax.reasoning.open)) return ReplyStart::kReasoning;
+  return end.ends_with(syntax.reasoning.close) ? ReplyStart::kContent : ReplyStart::kOpen;
 }
 
 }  // namespace moraine

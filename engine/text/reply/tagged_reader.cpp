@@ -1,4 +1,4 @@
-#include "engine/text/reply/markers.h"
+#include "engine/text/reply/call_layout.h"
 #include "engine/text/reply/reply_reader.h"
 
 namespace moraine {
@@ -8,8 +8,15 @@ namespace {
 class TaggedReader final : public ReplyReader {
  public:
   TaggedReader(ReplyContext& context, ReplyStart start)
-      : context_(context), syntax_(context.syntax), writer_(context.writer), start_(start) {
-    if (!context.tools.empty()) openers_ = {syntax_.section_open, syntax_.call_open};
+      : context_(context),
+        syntax_(context.syntax),
+        writer_(context.writer),
+        start_(start),
+        think_{syntax_.reasoning.open, syntax_.reasoning.close},
+        think_close_{syntax_.reasoning.close} {
+    if (!context.tools.empty()) openers_ = call_openers(syntax_);
+    awaits_bare_call_ =
+        syntax_.layout == ReplySyntax::Layout::kBare && !context.tools.empty() && start != ReplyStart::kContinued;
     if (start == ReplyStart::kContent) writer_.end_reasoning();
   }
 
@@ -25,7 +32,7 @@ class TaggedReader final : public ReplyReader {
         leave_reasoning();
         [[fallthrough]];
       case Part::kContent:
-        return writer_.in_json_string() ? write(byte) : read(byte);
+        return read_content(byte);
     }
   }
 
@@ -52,7 +59,7 @@ class TaggedReader final : public ReplyReader {
     start_text_ += byte;
     if (const auto marker = think_.feed(byte)) {
       part_ = Part::kReasoning;
-      if (*marker == kThinkClose) leave_reasoning();
+      if (*marker == syntax_.reasoning.close) leave_reasoning();
     } else if (think_.has_failed()) {
       leave_start();
     }
@@ -79,6 +86,12 @@ class TaggedReader final : public ReplyReader {
 
   void write(char byte) { part_ == Part::kContent ? writer_.content(byte) : writer_.reasoning(byte); }
 
+  void read_content(char byte) {
+    const bool is_first = !is_space(byte) && std::exchange(awaits_bare_call_, false);
+    if (is_first && byte == '{') between_ = MarkerChoice{"{"};
+    writer_.in_json_string() ? write(byte) : read(byte);
+  }
+
   void read(char byte) {
     if (call_) {
       writer_.note(byte);
@@ -97,14 +110,22 @@ class TaggedReader final : public ReplyReader {
   }
 
   void follow(std::string_view marker) {
-    after_call_ = marker == syntax_.section_close;
-    if (marker == syntax_.call_open) {
-      call_ = read_call(context_);
-    } else if (marker == syntax_.section_open) {
-      between_ = MarkerChoice{syntax_.call_open};
-    } else {
-      if (part_ == Part::kContent) writer_.commit();
-      between_ = MarkerChoice{syntax_.section_open, syntax_.call_open};
+    LayoutStep step = step_after(syntax_, marker);
+    between_ = std::move(step.next);
+    after_call_ = step.kind == LayoutStep::kEnd;
+    switch (step.kind) {
+      case LayoutStep::kMarker:
+        is_announced_ = true;
+        break;
+      case LayoutStep::kCall:
+        call_ = read_call(context_);
+        break;
+      case LayoutStep::kEnvelope:
+        call_ = is_announced_ ? read_call(context_) : read_unannounced_call(context_);
+        call_->feed('{');
+        break;
+      case LayoutStep::kEnd:
+        if (part_ == Part::kContent) writer_.commit();
     }
   }
 
@@ -113,7 +134,7 @@ class TaggedReader final : public ReplyReader {
     writer_.end_call();
     if (part_ == Part::kContent) writer_.commit();
     has_calls_ = after_call_ = true;
-    between_ = MarkerChoice{syntax_.section_open, syntax_.call_open, syntax_.section_close};
+    between_ = markers_after_call(syntax_);
   }
 
   bool ends_with_call() const { return after_call_ && !between_->has_begun(); }
@@ -121,15 +142,18 @@ class TaggedReader final : public ReplyReader {
   std::string abandon() {
     call_.reset();
     between_.reset();
-    has_calls_ = after_call_ = false;
+    has_calls_ = after_call_ = is_announced_ = false;
     return writer_.abandon();
   }
 
   // Only the end of the draft is read again, since a real call may begin there. Reading it all would be quadratic.
   void back_to_text() {
     const std::string text = abandon();
-    const size_t longest = std::max(syntax_.section_open.size(), syntax_.call_open.size());
-    for (size_t i = 0; i < text.size(); ++i) i == 0 || i + longest < text.size() ? write(text[i]) : read(text[i]);
+    const size_t longest = std::max({syntax_.section_open.size(), syntax_.other_open.size(), syntax_.call_open.size()});
+    for (size_t i = 0; i < text.size(); ++i) {
+      const bool may_open = i > 0 && i + longest >= text.size() && !writer_.in_json_string();
+      may_open ? read(text[i]) : write(text[i]);
+    }
   }
 
   void release_text() {
@@ -143,15 +167,17 @@ class TaggedReader final : public ReplyReader {
   ReplyStart start_;
 
   Part part_ = Part::kStart;
-  MarkerChoice think_{kThinkOpen, kThinkClose};
+  MarkerChoice think_;
   std::string start_text_;
-  MarkerSearch think_close_{kThinkClose};
+  MarkerSearch think_close_;
 
   MarkerSearch openers_;                 // in text
   std::optional<MarkerChoice> between_;  // among the markers around calls
   std::unique_ptr<CallReader> call_;     // inside one
   bool has_calls_ = false;               // since the last text
   bool after_call_ = false;              // and none has been opened since
+  bool is_announced_ = false;            // a marker other than a brace or a separator has come since the last text
+  bool awaits_bare_call_ = false;        // the content has not begun, and a call needs no marker there
 };
 
 }  // namespace

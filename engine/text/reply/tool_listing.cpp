@@ -20,7 +20,8 @@ std::string example_call(const ReplySyntax& syntax) {
     case ReplySyntax::Body::kHarmony:
       return join({"<|channel|>commentary to=functions.NAME<|message|>", arguments});
     case ReplySyntax::Body::kEnvelope:
-      body = join({R"({"name": "NAME", "arguments": )", arguments, "}"});
+      body = join({R"({"name": "NAME", ")", syntax.arguments_key, "\": ", arguments, "}"});
+      if (syntax.layout == ReplySyntax::Layout::kList) body = join({"[", body, "]"});
       break;
     case ReplySyntax::Body::kJson:
       body = join({name, syntax.name_close, arguments});

@@ -60,7 +60,8 @@ const Tokenizer& tokenizer() {
       vocabulary.add(piece, kUserDefined);
     }
     for (const char* piece : {"<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|return|>", "｜DSML｜",
-                              "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "<|tool_call_end|>", "[TOOL_CALLS]"}) {
+                              "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "<|tool_call_end|>", "[TOOL_CALLS]",
+                              "[CALL_ID]", "[THINK]", "[/THINK]", "<|tool_call|>", "<|python_tag|>"}) {
       vocabulary.add(piece, kControl);
     }
     return vocabulary.load();
@@ -70,9 +71,13 @@ const Tokenizer& tokenizer() {
 
 using Constraint = Constrainer::Constraint;
 
-Constraint compile(std::string_view syntax, const ReplyDemands& demands) {
+Constraint compile(const ReplySyntax& syntax, const ReplyDemands& demands) {
   static const Constrainer constrainer(tokenizer());
-  return constrainer.compile(syntax_named(syntax), demands);
+  return constrainer.compile(syntax, demands);
+}
+
+Constraint compile(std::string_view syntax, const ReplyDemands& demands) {
+  return compile(syntax_named(syntax), demands);
 }
 
 Constraint for_schema(const Json& schema, bool strict = true) {
@@ -129,7 +134,8 @@ std::optional<std::vector<TokenId>> wander(TokenFilter& filter, std::mt19937& ra
     for (const TokenId token : options) {
       const std::string_view piece = tokenizer().piece(token);
       const bool closes = piece == "\"" || piece == "}" || piece == "]" || tokenizer().is_end_of_text(token) ||
-                          (piece.size() > 7 && piece.find("</") < 2) || piece.starts_with("<|end|>");
+                          (piece.size() > 7 && piece.find("</") < 2) || piece.starts_with("<|end|>") ||
+                          piece == "[/THINK]";
       weights.push_back(closes ? 2 + static_cast<double>(tokens.size()) / 2 : piece.size() > 1 ? 3 : 1);
     }
     tokens.push_back(options[std::discrete_distribution<size_t>(weights.begin(), weights.end())(random)]);
@@ -317,7 +323,10 @@ TEST(Constraint, RandomSchemasAllowExactlyTheValuesThatFit) {
 TEST(Constraint, WhateverIsAllowedIsReadAsWhatWasDemanded) {
   const Json schema = Json::parse(R"({"type": "array", "items": {"type": "string", "maxLength": 3}})");
   std::mt19937 random(13);
-  for (const ReplySyntax& syntax : reply_syntaxes()) {
+  std::vector<const ReplySyntax*> syntaxes = {&detect_syntax("[THINK] [ARGS]")};
+  for (const ReplySyntax& syntax : reply_syntaxes()) syntaxes.push_back(&syntax);
+  for (const ReplySyntax* each : syntaxes) {
+    const ReplySyntax& syntax = *each;
     int calls = 0, finished = 0;
     for (int round = 0; round < 72; ++round) {
       ReplyDemands demands{.schema = round % 4 == 3 ? &schema : nullptr,
@@ -326,7 +335,7 @@ TEST(Constraint, WhateverIsAllowedIsReadAsWhatWasDemanded) {
                            .parallel_calls = round % 8 < 4,
                            .start = static_cast<ReplyStart>(round % 3)};
       if (round % 4 == 0) demands.named_tool = "f";
-      const auto tokens = wander(*compile(syntax.name, demands).make_filter(), random);
+      const auto tokens = wander(*compile(syntax, demands).make_filter(), random);
       if (!tokens) continue;
       ++finished;
       const Reply reply =
@@ -401,6 +410,33 @@ TEST(Constraint, ReasoningIsFreeButMustEnd) {
   EXPECT_FALSE(says(open, "<think></think>x</think>null"));
   EXPECT_THAT(allowed(*open.make_filter()), testing::Not(testing::Contains('<')));
   EXPECT_FALSE(says(compile("qwen3", {.schema = &schema, .may_reason = false}), "<think></think>null"));
+}
+
+TEST(Constraint, ReasoningIsInTheTemplatesMarkers) {
+  const ReplySyntax& syntax = detect_syntax("[THINK] [ARGS]");
+  const Json schema = {{"type", "array"}};
+  const Constraint json = compile(syntax, {.schema = &schema});
+  EXPECT_TRUE(says(json, "[THINK]a</think>b[/THINK][1]"));
+  EXPECT_TRUE(says(json, "[1]"));
+  EXPECT_FALSE(says(json, "<think>a</think>[1]"));
+  const Constraint optional = compile(syntax, {.tools = &tools(), .calls = Calls::kOptional});
+  EXPECT_TRUE(says(optional, "[THINK]a[/THINK][TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}"));
+  EXPECT_TRUE(says(optional, "[1] is a list."));
+  EXPECT_FALSE(says(optional, "[THINK]never closed"));
+}
+
+TEST(Constraint, ABareCallIsHeldToItsSchemaAndOtherJsonIsFree) {
+  const Constraint optional = compile("llama-3.1", {.tools = &tools(), .calls = Calls::kOptional});
+  EXPECT_TRUE(says(optional, R"({"name": "f", "parameters": {"s": "a", "n": 1}})"));
+  EXPECT_TRUE(says(optional, R"({"name": "fjord", "km": 3})"));
+  EXPECT_FALSE(says(optional, R"({"name": "f", "parameters": {"s": "a", "n": 51}})"));
+  EXPECT_FALSE(says(optional, R"( {  "type" : "function", "name" : "f", "parameters": {}})"));
+}
+
+TEST(Constraint, GraniteMayOpenItsListEitherWay) {
+  const Constraint optional = compile("granite-3", {.tools = &tools(), .calls = Calls::kOptional});
+  EXPECT_TRUE(says(optional, R"(<tool_call>[{"arguments": {"s": "a", "n": 1}, "name": "f"}])"));
+  EXPECT_FALSE(says(optional, R"(<tool_call>[{"arguments": {"s": "a", "n": 1}, "name": "g"}])"));
 }
 
 TEST(Constraint, FreeTextBeforeAStrictCallIsNotMasked) {

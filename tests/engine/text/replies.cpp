@@ -9,8 +9,8 @@
 
 namespace moraine::test {
 
-const ReplySyntax& syntax_named(std::string_view name) {
-  for (const ReplySyntax& syntax : reply_syntaxes()) {
+const ReplySyntax& syntax_named(std::string_view name, size_t reasoning) {
+  for (const ReplySyntax& syntax : reply_syntaxes(reasoning)) {
     if (syntax.name == name) return syntax;
   }
   throw std::invalid_argument(std::string(name));
@@ -51,7 +51,15 @@ std::map<std::string_view, std::string> sample_replies() {
        "<think>Plan.</think>Hi<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>"
        "{\"s\": \"007\", \"n\": 10}<|tool_call_end|><|tool_call_begin|>functions.g:1<|tool_call_argument_begin|>{}"
        "<|tool_call_end|><|tool_calls_section_end|>"},
-      {"mistral", R"(<think>Plan.</think>Hi[TOOL_CALLS]f[ARGS]{"s": "007", "n": 10}[TOOL_CALLS]g[ARGS]{})"},
+      {"mistral",
+       R"(<think>Plan.</think>Hi[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"s": "007", "n": 10}[TOOL_CALLS]g[ARGS]{})"},
+      {"mistral-nemo",
+       R"(<think>Plan.</think>Hi[TOOL_CALLS][{"name": "f", "arguments": {"s": "007", "n": 10}, "id": "a1b2c3d4e"}, )"
+       R"({"name": "g", "arguments": {}}])"},
+      {"granite-3", R"(<think>Plan.</think>Hi<|tool_call|>[{"name": "f", "arguments": {"s": "007", "n": 10}}, )"
+                    R"({"arguments": {}, "name": "g"}])"},
+      {"llama-3.1", R"(<think>Plan.</think>Hi<|python_tag|>{"name": "f", "parameters": {"s": "007", "n": 10}}; )"
+                    R"({"type": "function", "name": "g", "parameters": {}})"},
       {"harmony",
        "<|channel|>analysis<|message|>Plan.<|end|><|start|>assistant<|channel|>commentary<|message|>Hi<|end|><|start|>"
        "assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{\"s\": \"007\", \"n\": 10}<|call|>"

@@ -9,7 +9,8 @@
 
 namespace moraine::test {
 
-const ReplySyntax& syntax_named(std::string_view name);
+// `reasoning` is an index into reasoning_markers().
+const ReplySyntax& syntax_named(std::string_view name, size_t reasoning = 0);
 
 // By syntax: the reasoning "Plan.", the content "Hi", and the calls f({"s": "007", "n": 10}) and g({}).
 std::map<std::string_view, std::string> sample_replies();

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
 #include <fstream>
@@ -32,6 +33,7 @@ struct Scene {
   Strings stop;
   bool is_cut = false;
   bool has_tools = true;
+  size_t reasoning = 0;  // an index into reasoning_markers()
 };
 
 Reply parse_pieces(std::string_view syntax, const Strings& pieces, const Scene& scene = {}) {
@@ -41,7 +43,7 @@ Reply parse_pieces(std::string_view syntax, const Strings& pieces, const Scene& 
     tokens.push_back(piece.size() == 1 ? static_cast<uint8_t>(piece[0]) : vocabulary.add(piece, kUserDefined));
   }
   if (!scene.is_cut) tokens.push_back(vocabulary.id("<|im_end|>"));
-  return parse_tokens(vocabulary.load(), syntax_named(syntax),
+  return parse_tokens(vocabulary.load(), syntax_named(syntax, scene.reasoning),
                       {scene.start, scene.has_tools ? &tools() : nullptr, scene.stop}, tokens);
 }
 
@@ -92,6 +94,67 @@ TEST(ReplyParser, FindsReasoningWhereverThePromptLeftIt) {
   EXPECT_EQ(parse("plain", " Use <think> tags.</think>"), (Reply{"", " Use <think> tags.</think>"}));
   EXPECT_EQ(parse("plain", "<thi"), (Reply{"", "<thi"}));
   EXPECT_EQ(parse("harmony", "today, no header"), (Reply{"", "today, no header"}));
+}
+
+TEST(ReplyParser, ReadsEachPairOfReasoningMarkersAndNoOther) {
+  const std::string call = "[TOOL_CALLS]f[ARGS]{}";
+  for (size_t i = 0; i < reasoning_markers().size(); ++i) {
+    const std::string open(reasoning_markers()[i].open), close(reasoning_markers()[i].close);
+    const std::string thought = fmt::format("{}a{}", open, close);
+    EXPECT_EQ(parse("mistral", thought + "b", {.reasoning = i}), (Reply{"a", "b"}));
+    EXPECT_EQ(parse("mistral", thought + call, {.reasoning = i}), (Reply{"a", "", {{"f", "{}"}}}));
+    EXPECT_EQ(parse("mistral", fmt::format("{}a{}", open, call), {.reasoning = i}), (Reply{"a", "", {{"f", "{}"}}}));
+    EXPECT_EQ(parse("mistral", "a" + close, {.start = ReplyStart::kReasoning, .reasoning = i}), (Reply{"a"}));
+    const size_t other = (i + 1) % reasoning_markers().size();
+    EXPECT_EQ(parse("mistral", thought + "b", {.reasoning = other}), (Reply{"", thought + "b"}));
+  }
+}
+
+TEST(ReplyParser, ReadsMistralsControlTokens) {
+  TestVocabulary vocabulary = TestVocabulary::byte_level();
+  for (const char* marker : {"[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"})
+    vocabulary.add(marker, kControl);
+  const Tokenizer tokenizer = vocabulary.load();
+  const auto tokens =
+      tokenizer.encode("[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}<|im_end|>", {.parse_control = true});
+  EXPECT_EQ(parse_tokens(tokenizer, detect_syntax("[THINK] [ARGS]"), {.tools = &tools()}, tokens),
+            (Reply{"a", "", {{"f", "{}"}}}));
+}
+
+TEST(ReplyParser, TakesListsAsModelsWriteThem) {
+  const Reply called{"", "", {{"f", R"({"s": "]"})"}}};
+  for (const char* text : {R"(<tool_call>[{"arguments": {"s": "]"}, "name": "f"}])",
+                           R"(<tool_call>[{"name": "f", "arguments": {"s": "]"}}]</tool_call>)",
+                           R"(<|tool_call|> [ {"name": "f", "arguments": {"s": "]"}} ] )",
+                           R"(<|tool_call|>[{"name": "f", "arguments": {"s": "]"}})",
+                           R"(<tool_call>{"name": "f", "arguments": {"s": "]"}}</tool_call>)"}) {
+    EXPECT_EQ(parse("granite-3", text), called) << text;
+  }
+  EXPECT_EQ(parse("granite-3", R"(<tool_call>[{"name": "f"}] Wait.)"), (Reply{"", " Wait.", {{"f", "{}"}}}));
+  for (const char* text : {R"([{"name": "f", "arguments": {}}])", "<tool_call>[1, 2]", "<tool_call>[]",
+                           R"(<tool_call>[{"city": "Oslo"}])", "Say <tool_call> to call."}) {
+    EXPECT_EQ(parse("granite-3", text), (Reply{"", text}));
+  }
+}
+
+TEST(ReplyParser, ABareObjectIsACallOnlyIfItCanBeNothingElse) {
+  const std::string call = R"({"name": "f", "parameters": {"n": 1}})";
+  const Call read{"f", R"({"n": 1})"};
+  for (const std::string& text :
+       {call, "\n " + call + "\n", "<|python_tag|>" + call, R"({"type": "function", )" + call.substr(1)}) {
+    EXPECT_EQ(parse("llama-3.1", text), (Reply{"", "", {read}})) << text;
+  }
+  EXPECT_EQ(parse("llama-3.1", call + "; " + call + "\n" + call), (Reply{"", "", {read, read, read}}));
+  EXPECT_EQ(parse("llama-3.1", "<think>Go.</think>" + call), (Reply{"Go.", "", {read}}));
+  for (const std::string& text :
+       Strings{"{}", "{", R"({"name": "Oslo", "parameters": {}})", R"({"name": "f"})", R"({"name": "f", "age": 3})",
+               R"({"name": "f", "parameters": [1]})", R"({"type": "city", "name": "f", "parameters": {}})",
+               R"({"name": "f", "description": ")" + repeated("x", 400) + R"(", "parameters": {}})", "Write " + call,
+               "[" + call + "]", "<|python_tag|>print(1)"}) {
+    EXPECT_EQ(parse("llama-3.1", text), (Reply{"", text}));
+  }
+  EXPECT_EQ(parse("llama-3.1", call, {.has_tools = false}), (Reply{"", call}));
+  EXPECT_EQ(parse("llama-3.1", call, {ReplyStart::kContinued}), (Reply{"", call}));
 }
 
 TEST(ReplyParser, OnlyANewMessageLosesSentencePiecesFirstSpace) {
@@ -259,6 +322,24 @@ TEST(ReplySyntax, ReadsThePromptsEnd) {
   EXPECT_EQ(start("qwen3", "assistant\n<think>\n\n</think>\n\n"), ReplyStart::kContent);
   EXPECT_EQ(start("qwen3", "say <think>\nassistant\n"), ReplyStart::kOpen);
   EXPECT_EQ(start("harmony", "<|start|>assistant"), ReplyStart::kOpen);
+  EXPECT_EQ(reply_start(detect_syntax("[THINK]"), tokenizer, tokenizer.encode("[/INST][THINK]")),
+            ReplyStart::kReasoning);
+}
+
+TEST(ReplySyntax, IsKnownByMarkers) {
+  const auto detected = [](std::string_view source) {
+    const ReplySyntax& syntax = detect_syntax(source);
+    return fmt::format("{} {}", syntax.name, syntax.reasoning.open);
+  };
+  EXPECT_EQ(detected(""), "plain <think>");
+  EXPECT_EQ(detected("[THINK][/THINK]"), "plain [THINK]");
+  EXPECT_EQ(detected("[TOOL_CALLS][CALL_ID][ARGS]"), "mistral <think>");
+  EXPECT_EQ(detected("[TOOL_CALLS][ARGS][/THINK]"), "mistral [THINK]");
+  EXPECT_EQ(detected("[TOOL_CALLS]"), "mistral-nemo <think>");
+  EXPECT_EQ(detected("<|start_of_role|>"), "granite-3 <think>");
+  EXPECT_EQ(detected("<|start_of_role|><tool_call></tool_call>"), "qwen3 <think>");  // Granite 4
+  EXPECT_EQ(detected("<|start_header_id|>ipython"), "llama-3.1 <think>");
+  EXPECT_EQ(detected("<|start_header_id|>"), "plain <think>");  // Llama 3.0 was taught no calls
 }
 
 TEST(ReplySyntax, DescribesToolsWithACallThatItCanRead) {
