@@ -40,13 +40,20 @@ Messages fold_system(Messages messages, const TemplateTraits& traits) {
   return result;
 }
 
+bool is_nine_characters(std::string_view id) {
+  const auto is_alphanumeric = [](char c) {
+    return ascii::is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+  };
+  return id.size() == 9 && std::ranges::all_of(id, is_alphanumeric);
+}
+
 // Kimi writes its own ids and expects them back, but they repeat, so clients were given random ones.
 std::string fit_id(const ToolCall& call, size_t in_message, size_t in_chat, Ids ids) {
   const bool numbered = ids == Ids::kNumberedInChat || ids == Ids::kNumberedInMessage;
   if (numbered && (call.id.empty() || is_random_id(call.id))) {
     return fmt::format("functions.{}:{}", call.name, ids == Ids::kNumberedInChat ? in_chat : in_message);
   }
-  const bool fits = ids == Ids::kNineCharacters ? call.id.size() == 9 : !call.id.empty();
+  const bool fits = ids == Ids::kNineCharacters ? is_nine_characters(call.id) : !call.id.empty();
   return fits ? call.id : fmt::format("call{:05}", in_chat);
 }
 
@@ -109,6 +116,10 @@ std::string arguments_as_text(const Json& arguments) {
   return arguments.is_string() ? arguments.get<std::string>() : to_text(arguments);
 }
 
+std::string envelope(const ToolCall& call) {
+  return fmt::format(R"({{"name": {}, "arguments": {}}})", to_text(call.name), arguments_as_text(call.arguments));
+}
+
 Json fit_arguments(Json arguments, const TemplateTraits& traits) {
   if (!traits.object_arguments) return arguments_as_text(arguments);
   if (!arguments.is_string()) return arguments;
@@ -131,11 +142,12 @@ Messages spell_tool_turns(Messages messages, const TemplateTraits& traits) {
     if (!is_result) follows_call = !message.calls.empty();
     const bool spells = is_result && (!traits.shows_results || (!follows_call && !traits.takes_stray_results));
     if (spells) message = {Role::kUser, fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
-    if (!traits.shows_calls) {
+    const bool has_bad_id = traits.ids == Ids::kNineCharacters && !is_nine_characters(message.call_id);
+    if (message.role == Role::kTool && has_bad_id) message.call_id = "call99999";  // It answers no call.
+    if (!traits.shows_calls && traits.call_list_open.empty()) {
       for (const ToolCall& call : std::exchange(message.calls, {})) {
         message.content +=
-            fmt::format("{}<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>",
-                        message.content.empty() ? "" : "\n", to_text(call.name), arguments_as_text(call.arguments));
+            fmt::format("{}<tool_call>\n{}\n</tool_call>", message.content.empty() ? "" : "\n", envelope(call));
       }
     }
     if (spells && follows_spelled) {
@@ -162,6 +174,20 @@ Messages join_repeated_roles(Messages messages) {
   return result;
 }
 
+// Mistral's templates want an answer before each next user message, and count neither calls nor results as one. Agents
+// send such histories when a user interrupts, or adds a note to a result.
+Messages answer_tool_turns(Messages messages) {
+  Messages result;
+  bool awaits_answer = false;
+  for (Message& message : messages) {
+    const bool in_tool_turn = ends_with(result, Role::kTool) || (!result.empty() && !result.back().calls.empty());
+    if (message.role == Role::kUser && in_tool_turn && awaits_answer) result.push_back({Role::kAssistant, "OK."});
+    if (message.role != Role::kTool && message.calls.empty()) awaits_answer = message.role == Role::kUser;
+    result.push_back(std::move(message));
+  }
+  return result;
+}
+
 // The guide follows the system's text, or else comes before the first user's.
 Json with_guide(const Message& message, const ToolGuide& guide) {
   const std::string_view gap = message.content.empty() ? "" : "\n\n";
@@ -170,13 +196,37 @@ Json with_guide(const Message& message, const ToolGuide& guide) {
                                        : jinja::with_own_text({before, listing, after, {gap}, {message.content}});
 }
 
+// The content, and then the calls as the model would have listed them, after its own control token.
+Json with_call_list(std::string_view content, std::span<const ToolCall> calls, std::string_view marker) {
+  std::string list;
+  for (const ToolCall& call : calls) list += (list.empty() ? "[" : ", ") + envelope(call);
+  return jinja::with_own_text({{content}, {marker, true}, {list}, {"]"}});
+}
+
+// Takes what it shows out of `message`.
+Json take_content(Message& message, const TemplateTraits& traits, const ToolGuide* guide) {
+  Json text;
+  if (guide) {
+    text = with_guide(message, *guide);
+  } else if (!traits.call_list_open.empty() && !message.calls.empty()) {
+    text = with_call_list(message.content, std::exchange(message.calls, {}), traits.call_list_open);
+  } else {
+    text = std::move(message.content);
+  }
+  const bool has_thinking_part = traits.reasoning_as_part && !message.reasoning.empty();
+  if (!traits.content_as_parts && !has_thinking_part) return text;
+  Json parts = Json::array();
+  if (has_thinking_part) parts.push_back({{"type", "thinking"}, {"thinking", std::exchange(message.reasoning, {})}});
+  parts.push_back({{"type", "text"}, {"text", std::move(text)}});
+  return parts;
+}
+
 Json describe(Message message, const TemplateTraits& traits, const ToolGuide* guide) {
   constexpr std::array kRoles = {"system", "user", "assistant", "tool"};
   if (!traits.reasoning_beside_content && !message.calls.empty()) {
     append_paragraph(message.reasoning, std::exchange(message.content, {}));
   }
-  Json content = guide ? with_guide(message, *guide) : Json(std::move(message.content));
-  if (traits.content_as_parts) content = Json::array({{{"type", "text"}, {"text", std::move(content)}}});
+  Json content = take_content(message, traits, guide);
   Json entry = {{"role", kRoles[static_cast<size_t>(message.role)]}, {"content", std::move(content)}};
   if (!message.reasoning.empty()) entry[traits.reasoning_name] = std::move(message.reasoning);
   if (!message.name.empty()) entry["name"] = std::move(message.name);
@@ -219,6 +269,7 @@ Json template_input(Conversation conversation, const TemplateTraits& traits, con
   if (guide) messages.insert(messages.begin(), {Role::kSystem});
   messages = spell_tool_turns(pair_results(fold_system(std::move(messages), traits), traits), traits);
   if (!traits.repeats_roles) messages = join_repeated_roles(std::move(messages));
+  if (!traits.user_follows_tools) messages = answer_tool_turns(std::move(messages));
 
   Json entries = Json::array();
   for (Message& message : messages) {

@@ -3,6 +3,7 @@
 #include "app/chat/template_input.h"
 #include "core/error.h"
 #include "engine/text/chat_template.h"
+#include "engine/text/reply/syntax_table.h"
 
 namespace moraine::chat {
 namespace {
@@ -26,7 +27,8 @@ bool has(std::string_view text, std::string_view part) { return text.find(part) 
 
 class Prober {
  public:
-  explicit Prober(const ChatTemplate& chat_template) : template_(chat_template) {}
+  explicit Prober(const ChatTemplate& chat_template)
+      : template_(chat_template), syntax_(detect_syntax(chat_template.source())) {}
 
   TemplateTraits run() {
     if (!has(render({{kQuestion}}), kQuestion.content) || has(render({{kQuestion}}), "'text'")) {
@@ -60,6 +62,8 @@ class Prober {
     traits_.takes_system = has(render({{kSystem, kQuestion}}), kSystem.content);
     const std::string late = render({{kQuestion, kAnswer, kFollowUp, kSystem}});
     traits_.takes_late_system = has(late, kSystem.content) && late.find(kSystem.content) > late.find(kFollowUp.content);
+    // Mistral Small 3.2 counts a late system message as the assistant's turn.
+    if (render({{kQuestion, kAnswer, kSystem, kFollowUp}}).empty()) traits_.takes_late_system = false;
     traits_.needs_user = !has(render({{kSystem}}), kSystem.content);
     const std::string twice = render({{kQuestion, kFollowUp}});
     traits_.repeats_roles = has(twice, kQuestion.content) && has(twice, kFollowUp.content);
@@ -81,7 +85,10 @@ class Prober {
     // An object that is printed as it is comes out in Python's form.
     traits_.object_arguments = has(as_object, "probe_value") && !has(as_object, "'probe_key': 'probe_value'");
     traits_.shows_calls = traits_.object_arguments || traits_.string_arguments;
-    if (!traits_.shows_calls) return;
+    if (!traits_.shows_calls) {
+      if (syntax_.layout == ReplySyntax::Layout::kList) traits_.call_list_open = syntax_.section_open;
+      return;
+    }
 
     if (has(as_object, "functions.probe_callee:0")) {
       traits_.ids = TemplateTraits::Ids::kNumberedInMessage;
@@ -98,6 +105,7 @@ class Prober {
   void probe_results() {
     traits_.shows_results = has(render_turn(calling()), kResult.content);
     traits_.takes_stray_results = has(render({{kQuestion, kAnswer, kResult}, tools_}), kResult.content);
+    traits_.user_follows_tools = !render({{kQuestion, calling(), kResult, kFollowUp}, tools_}).empty();
   }
 
   void probe_reasoning() {
@@ -109,11 +117,19 @@ class Prober {
       traits_.reasoning_name = name;
       traits_.shows_reasoning = has(render_turn(call), kReasoning);
     }
+    if (!traits_.shows_reasoning) probe_reasoning_part(call);
     call.content = kAnswer.content;
     traits_.reasoning_beside_content = !traits_.shows_reasoning || !render_turn(call).empty();
     traits_.switches_thinking = render_with({.on = true}) != render_with({.on = false});
     traits_.knows_reasoning =
-        traits_.shows_reasoning || traits_.switches_thinking || has(template_.source(), "</think>");
+        traits_.shows_reasoning || traits_.switches_thinking || has(template_.source(), syntax_.reasoning.close);
+  }
+
+  // A template that prints a list of parts as it is shows the reasoning too, but not between its markers.
+  void probe_reasoning_part(const Message& call) {
+    traits_.reasoning_as_part = true;
+    const std::string marked = fmt::format("{}{}{}", syntax_.reasoning.open, kReasoning, syntax_.reasoning.close);
+    traits_.reasoning_as_part = traits_.shows_reasoning = has(render_turn(call), marked);
   }
 
   void probe_efforts() {
@@ -136,6 +152,7 @@ class Prober {
   std::string render_with(Thinking thinking) const { return render({{kQuestion}, Json::array(), std::move(thinking)}); }
 
   const ChatTemplate& template_;
+  const ReplySyntax& syntax_;
   TemplateTraits traits_;
   Json tools_ = one_tool(parse_json_object(
       R"({"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object",

@@ -22,12 +22,14 @@ struct TemplateTraits {
   bool takes_system = true;
   bool takes_late_system = true;  // and leaves it in its place
   bool needs_user = false;
-  bool repeats_roles = true;  // two user messages may follow each other
+  bool repeats_roles = true;       // two user messages may follow each other
+  bool user_follows_tools = true;  // a user message may follow calls or results, with no answer between
 
   bool lists_tools = true;
   bool needs_whole_tools = false;  // with a description and parameters
   bool shows_calls = true;
-  bool several_calls = true;  // in one message
+  std::string call_list_open;  // if it shows none: the marker after which its model writes them as a JSON list, if any
+  bool several_calls = true;   // in one message
   bool object_arguments = true;
   bool string_arguments = true;  // it prints them as they are
   Ids ids = Ids::kAny;
@@ -35,6 +37,7 @@ struct TemplateTraits {
   bool takes_stray_results = true;  // that follow no call
 
   std::string reasoning_name = "reasoning_content";
+  bool reasoning_as_part = false;  // it reads only {"type": "thinking", "thinking": ...} among the content's parts
   bool reasoning_beside_content = true;  // in a message that has calls
   bool shows_reasoning = false;
   bool knows_reasoning = false;  // it shows, switches or at least names it
