@@ -118,6 +118,9 @@ CancelFlag Engine::submit(GenerationRequest request, GenerationSink sink) {
   check_fits(request.prompt, info().context);
   for (const TokenId token : request.prompt) check_token(token, info().vocabulary, "prompt");
   for (const auto& [token, bias] : request.sampling.logit_bias) check_token(token, info().vocabulary, "logit_bias");
+  for (const TokenId token : request.sampling.banned_tokens) check_token(token, info().vocabulary, "banned_tokens");
+  for (const TokenId token : request.sampling.allowed_tokens) check_token(token, info().vocabulary, "allowed_tokens");
+  for (const TokenId token : request.stop_tokens) check_token(token, info().vocabulary, "stop_tokens");
   const int room = info().context - static_cast<int>(request.prompt.size());
   request.max_tokens = std::clamp(request.max_tokens.value_or(room), 0, room);
 

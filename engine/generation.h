@@ -15,8 +15,26 @@
 // What a caller asks of the engine and what comes back, whatever the protocol.
 namespace moraine {
 
-// The bias and the penalties change the logits first; see Draw for the rest.
+// The bans, the penalties and the bias change the logits first. Then come the cuts: top_n_sigma, top_k, typical_p,
+// top_p, min_p and XTC, or else Mirostat alone. Draw and Candidates define them.
 struct Sampling {
+  struct Dry {
+    float multiplier = 0;  // 0 is off
+    float base = 1.75F;
+    int allowed_length = 2;
+    int window = 64;  // the last tokens, in which repeats are sought; -1 is the whole sequence
+    std::vector<std::string> breakers = {"\n", ":", "\"", "*"};  // none is empty
+  };
+  struct Xtc {
+    float probability = 0;  // that a token's draw is cut at all
+    float threshold = 0.1F;
+  };
+  struct Mirostat {
+    int version = 0;   // 1 or 2; 0 is off
+    float tau = 5;     // the surprise that is aimed at, in bits
+    float eta = 0.1F;  // the learning rate
+  };
+
   float temperature = 1;  // 0 is greedy
   int top_k = 0;          // 0 keeps all
   float top_p = 1;
@@ -27,6 +45,13 @@ struct Sampling {
   int repeat_window = 64;       // -1 is the whole sequence
   std::optional<uint64_t> seed;
   std::vector<std::pair<TokenId, float>> logit_bias;
+  std::vector<TokenId> banned_tokens;
+  std::vector<TokenId> allowed_tokens;  // if there are any, all others are banned
+  float typical_p = 1;
+  float top_n_sigma = 0;  // 0 or less keeps all
+  Dry dry;
+  Xtc xtc;
+  Mirostat mirostat;
 };
 
 // Narrows what one request may generate. It runs on the engine's thread, between steps, and must not throw.
@@ -53,7 +78,9 @@ struct GenerationRequest {
   // How much of the prompt a follow-up will repeat, if not all: a chat template's generation prompt is rewritten on the
   // next turn. A model whose state cannot be rewound keeps a snapshot there.
   std::optional<int> stable_tokens;
-  bool embeds = false;  // nothing is generated, and the one event has the prompt's embedding
+  bool embeds = false;               // nothing is generated, and the one event has the prompt's embedding
+  std::vector<TokenId> stop_tokens;  // each ends the reply as an end-of-text token does, even with ignore_eos
+  int min_tokens = 0;                // no token that would end the reply is drawn before so many others
 };
 
 // From the logits as the model gave them, before any bias, penalty or temperature.

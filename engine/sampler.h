@@ -4,30 +4,43 @@
 #include <unordered_map>
 
 #include "core/sampling.h"
+#include "engine/dry_penalty.h"
 #include "engine/generation.h"
 
 namespace moraine {
 
-// One request's way of choosing tokens. A draw depends only on the seed and on how many tokens came before it, so a
+// One request's way of choosing tokens. A draw depends only on the seed and on the tokens that came before it, so a
 // seeded request gives the same text however it is batched, and on whichever side it is drawn.
 class Sampler {
  public:
-  Sampler(Sampling settings, size_t prompt_tokens);
+  // Only the DRY penalty calls `spelling`.
+  Sampler(Sampling settings, size_t prompt_tokens, Spelling spelling = {});
 
   // Whether logits must be changed on the host before a draw. If not, the device draws alone.
   bool adjusts_logits() const;
 
   // `sequence` is the prompt and what has been generated.
   Draw next_draw(std::span<const TokenId> sequence) const;
-  // Applies the penalties and the bias to `logits`, and draws.
+  // Changes `logits` as the settings ask, and draws. Call it once for each token, since Mirostat learns from each.
   TokenId choose(std::span<float> logits, std::span<const TokenId> sequence);
 
  private:
+  // Whether a cut is asked for that a Draw cannot express.
+  bool cuts_on_host() const;
+  void penalise(std::span<float> logits, std::span<const TokenId> sequence);
+  TokenId cut_and_draw(std::span<float> logits, const Draw& draw) const;
+  TokenId draw_by_mirostat(std::span<float> logits, const Draw& draw);
+
   Sampling settings_;
+  Spelling spelling_;
   uint64_t seed_;
   size_t prompt_tokens_;
   size_t counted_;                           // tokens of the sequence that counts_ covers or skips
   std::unordered_map<TokenId, int> counts_;  // of generated tokens
+  double surprise_limit_;                    // Mirostat's mu, in bits
 };
+
+// Sets the logits of `tokens` to minus infinity, unless a constraint has left no other token.
+void ban_tokens(std::span<float> logits, std::span<const TokenId> tokens);
 
 }  // namespace moraine

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/text/tokenizer.h"
+
 namespace moraine::chat {
 namespace {
 
@@ -26,6 +28,13 @@ Generations::Wake wake_for(const std::vector<Task>& tasks, bool streams) {
                                                                 : Generations::Wake::kOnFinish;
 }
 
+// A parser knows nothing of a request's stop tokens, so it is given the end of text that they stand for.
+TokenId token_to_parse(const GenerationEvent& event, const Tokenizer& tokenizer) {
+  const TokenId token = event.token.value().id;
+  const bool ends = event.finish && event.finish->reason == FinishReason::kEndOfText;
+  return ends && !tokenizer.is_end_of_text(token) ? tokenizer.eos().value_or(-1) : token;
+}
+
 }  // namespace
 
 std::string Reply::text(Part::Kind kind) const {
@@ -44,7 +53,8 @@ Reply::Ending Reply::ending() const {
 }
 
 Replies::Replies(Engine& engine, std::vector<Task> tasks, bool streams)
-    : tasks_(std::move(tasks)),
+    : tokenizer_(engine.tokenizer()),
+      tasks_(std::move(tasks)),
       replies_(tasks_.size()),
       open_(tasks_.size()),
       total_{.prompt_tokens = count_prompt_tokens(tasks_)},
@@ -67,7 +77,7 @@ Update Replies::read(Generations::Event event) {
     update.top = std::move(event.top);
     reply.tokens.push_back(event.token->id);
     if (parser) {
-      for (ReplyEvent& each : parser->push(event.token->id)) apply(std::move(each), update);
+      for (ReplyEvent& each : parser->push(token_to_parse(event, tokenizer_))) apply(std::move(each), update);
       if (parser->stopped()) generations_.cancel(event.index);
     }
     if (!reply.parts.empty() && reply.parts.back().kind == Part::Kind::kReasoning) ++reply.reasoning_tokens;

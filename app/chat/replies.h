@@ -75,6 +75,7 @@ class Replies {
   void close(Update& update);
   void finish(Finish finish, Update& update);
 
+  const Tokenizer& tokenizer_;
   std::vector<Task> tasks_;
   std::vector<Reply> replies_;
   std::vector<bool> open_;  // whether each reply's last part is

@@ -1,5 +1,7 @@
 #include "engine/schedule/sequence.h"
 
+#include <algorithm>
+
 #include "engine/logprobs.h"
 #include "engine/text/tokenizer.h"
 
@@ -11,15 +13,23 @@ Sequence::Sequence(GenerationRequest request, GenerationSink sink, const Tokeniz
       // The same prompt again finds all but its last token.
       stable_tokens_(std::min(request.stable_tokens.value_or(prompt_tokens_), prompt_tokens_ - 1)),
       max_tokens_(request.embeds ? 0 : request.max_tokens.value()),
+      min_tokens_(request.min_tokens),
       uses_cache_(request.uses_cache && !request.embeds),
       ignore_eos_(request.ignore_eos),
+      stop_tokens_(std::move(request.stop_tokens)),
       top_logprobs_(request.top_logprobs),
       filter_(std::move(request.filter)),
       pooling_(request.embeds ? std::optional(pooling) : std::nullopt),
       tokenizer_(tokenizer),
-      sampler_(std::move(request.sampling), tokens_.size()),
+      sampler_(std::move(request.sampling), tokens_.size(), [&tokenizer](TokenId id) { return tokenizer.piece(id); }),
       text_(tokenizer, std::move(request.stop)),
-      sink_(std::move(sink)) {}
+      sink_(std::move(sink)) {
+  if (min_tokens_ == 0) return;
+  ending_tokens_ = stop_tokens_;
+  for (TokenId token = 0; !ignore_eos_ && token < tokenizer.size(); ++token) {
+    if (tokenizer.is_end_of_text(token)) ending_tokens_.push_back(token);
+  }
+}
 
 void Sequence::enter(KvStore& kv, int slot) {
   if (!started_) {
@@ -59,8 +69,13 @@ void Sequence::pool(const Chunk& chunk, std::span<const float> hidden) {
   }
 }
 
+bool Sequence::ends_reply(TokenId token) const {
+  return (!ignore_eos_ && tokenizer_.is_end_of_text(token)) || std::ranges::count(stop_tokens_, token) > 0;
+}
+
 TokenId Sequence::choose(std::span<float> logits) {
   if (is_filtered()) filter_->mask(logits);
+  if (must_go_on()) ban_tokens(logits, ending_tokens_);
   return sampler_.choose(logits, tokens_);
 }
 
@@ -92,9 +107,9 @@ void Sequence::accept(const Output& output, int found_tokens) {
   const TokenId token = event.token->id;
   tokens_.push_back(token);
   if (filter_) filter_->accept(token);
-  event.text = text_.push(token);
+  if (ends_reply(token)) return finish(std::move(event), FinishReason::kEndOfText, {});
 
-  if (!ignore_eos_ && tokenizer_.is_end_of_text(token)) return finish(std::move(event), FinishReason::kEndOfText, {});
+  event.text = text_.push(token);
   if (text_.stopped() || generated() == max_tokens_) return finish(std::move(event), FinishReason::kLength, {});
   sink_(std::move(event));
 }

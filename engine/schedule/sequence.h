@@ -42,7 +42,11 @@ class Sequence {
 
  private:
   bool is_filtered() const { return filter_ && filter_->restricts(); }
-  bool samples_on_host() const { return sampler_.adjusts_logits() || top_logprobs_.has_value() || is_filtered(); }
+  bool must_go_on() const { return generated() < min_tokens_ && !ending_tokens_.empty(); }
+  bool samples_on_host() const {
+    return sampler_.adjusts_logits() || top_logprobs_.has_value() || is_filtered() || must_go_on();
+  }
+  bool ends_reply(TokenId token) const;
   TokenId choose(std::span<float> logits);
   void finish(GenerationEvent event, FinishReason reason, std::string detail);
 
@@ -50,8 +54,11 @@ class Sequence {
   int prompt_tokens_;
   int stable_tokens_;
   int max_tokens_;
+  int min_tokens_;
   bool uses_cache_;
   bool ignore_eos_;
+  std::vector<TokenId> stop_tokens_;
+  std::vector<TokenId> ending_tokens_;  // all that end the reply; listed only for min_tokens
   std::optional<int> top_logprobs_;
   std::shared_ptr<TokenFilter> filter_;
   std::optional<Pooling> pooling_;  // set if it embeds
