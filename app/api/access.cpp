@@ -51,7 +51,7 @@ void check_origin(http::Exchange& exchange, const Config::Server& settings) {
   const auto allows = [&](const std::string& allowed) { return allowed == "*" || allowed == origin; };
   if (std::ranges::any_of(settings.allowed_origins, allows)) {
     exchange.set_header("Access-Control-Allow-Origin", *sent);
-    exchange.set_header("Access-Control-Expose-Headers", "Retry-After");
+    exchange.set_header("Access-Control-Expose-Headers", "Retry-After, Moraine-Dropped-Messages");
   } else if (!is_own_origin(origin, ascii::lower(exchange.header("host").value_or("")), settings)) {
     throw http::Refusal(403, fmt::format("Origin {} is not in server.allowed_origins", quote(*sent)));
   }

@@ -135,16 +135,15 @@ std::string_view error_type(int status) {
 void create_message(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
     const EngineInfo& info = call.engine.info();
-    chat::Request request = read_anthropic_request(body, info.vocabulary);
+    chat::Request request = read_anthropic_request(body, call.vocabulary);
     return {std::make_unique<MessageWriter>(info.model_name), request.options.stream,
             call.preparer.chat(std::move(request))};
   });
 }
 
 void count_message_tokens(const Call& call) {
-  const int vocabulary = call.engine.info().vocabulary;
   const size_t count =
-      call.preparer.prompt(read_anthropic_request(Body(call.exchange).json(), vocabulary, true)).tokens.size();
+      call.preparer.prompt(read_anthropic_request(Body(call.exchange).json(), call.vocabulary, true)).tokens.size();
   send_json(call, {{"input_tokens", count}});
 }
 

@@ -1,6 +1,8 @@
 #include "app/api/anthropic_request.h"
 
+#include "app/api/anthropic_tools.h"
 #include "app/api/reading.h"
+#include "app/api/request_fields.h"
 
 namespace moraine::api {
 namespace {
@@ -15,12 +17,22 @@ std::string_view without_billing_line(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of("\r\n", text.find('\n')), text.size()));
 }
 
+std::string read_document(const Field& block) {
+  const Field source = block["source"];
+  const bool is_plain = source["type"].is("text");
+  if (!is_plain && !source["type"].is("content")) source["type"].expected("'text' or 'content', as only text is read");
+  std::string text = block["title"].text_or_empty();
+  append_paragraph(text, block["context"].text_or_empty());
+  append_paragraph(text, is_plain ? source["data"].text() : read_text(source["content"]));
+  return text;
+}
+
 // A block that holds only text, in one form or another.
 std::string read_text_block(const Field& block) {
   const Field type = block["type"];
   if (type.is("text")) return block["text"].text();
   if (type.is("tool_reference")) return fmt::format("The tool {} is available.", block["tool_name"].text());
-  if (type.is("document") && block["source"]["type"].is("text")) return block["source"]["data"].text();
+  if (type.is("document")) return read_document(block);
   if (type.is("search_result")) {
     return fmt::format("{} ({})\n{}", block["title"].text(), block["source"].text(), read_text(block["content"]));
   }
@@ -79,13 +91,13 @@ Message read_assistant_blocks(const Field& content) {
 }
 
 void read_message(const Field& field, std::vector<Message>& messages) {
-  const Field role = field["role"];
+  const Role role = read_role(field["role"]);
   const Field content = field["content"];
-  if (!role.is("user") && !role.is("assistant") && !role.is("system")) role.expected("'user', 'assistant' or 'system'");
+  if (role == Role::kTool) field["role"].expected("'user', 'assistant' or 'system'");
   if (!content) content.expected("a string or an array of blocks");
-  if (role.is("system") || !content.json().is_array()) {
-    messages.push_back({read_role(role), read_blocks(content, role.is("system"))});
-  } else if (role.is("user")) {
+  if (role == Role::kSystem || !content.json().is_array()) {
+    messages.push_back({role, read_blocks(content, role == Role::kSystem)});
+  } else if (role == Role::kUser) {
     read_user_blocks(content, messages);
   } else {
     messages.push_back(read_assistant_blocks(content));
@@ -106,10 +118,8 @@ chat::Conversation read_conversation(const Field& body) {
     if (!conversation.continues) messages.pop_back();
   }
 
-  for (const Field& tool : body["tools"].items_or_none(kMostItems)) {
-    // The others have versioned types, and only Anthropic's models know their schemas.
-    if (!tool["type"] || tool["input_schema"]) conversation.tools.push_back(make_tool(tool, tool["input_schema"]));
-  }
+  conversation.tools = read_anthropic_tools(body["tools"]);
+  read_template_settings(body, conversation);
   read_effort(body["output_config"]["effort"], conversation.thinking);
   if (const Field thinking = body["thinking"]) conversation.thinking.on = thinking["type"].text() != "disabled";
   return conversation;
@@ -128,16 +138,14 @@ chat::ToolChoice read_tool_choice(const Field& field) {
 
 }  // namespace
 
-chat::Request read_anthropic_request(const Json& json, int vocabulary, bool counts_only) {
+chat::Request read_anthropic_request(const Json& json, const Vocabulary& vocabulary, bool counts_only) {
   const Field body(json);
-  chat::Options options{read_sampling(body, vocabulary)};
-  if (!counts_only) options.generation.max_tokens = body["max_tokens"].count(0);
-  options.generation.stop = read_stop(body["stop_sequences"]);
+  chat::Options options = read_options(body, kMessages, vocabulary);
+  if (!counts_only && !options.generation.max_tokens) body["max_tokens"].expected("a whole number");
   if (const Field format = body["output_config"]["format"] | body["output_format"]) {
     if (!format["type"].is("json_schema")) format["type"].expected("'json_schema'");
     options.format = read_schema(format["schema"], true);
   }
-  options.stream = body["stream"].boolean_or(false);
   return {std::move(options), read_conversation(body), read_tool_choice(body["tool_choice"])};
 }
 

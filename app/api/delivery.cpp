@@ -1,6 +1,7 @@
 #include "app/api/delivery.h"
 
 #include "app/api/reading.h"
+#include "app/chat/truncation.h"
 #include "app/speeds.h"
 #include "core/utf8.h"
 #include "engine/text/tokenizer.h"
@@ -61,14 +62,31 @@ void serve(const Call& call, const std::function<Job(const Json& body)>& read) {
     WholeReply whole(call);
     while (!replies.done()) {
       whole.wait(replies.generations());
-      replies.take([&](const chat::Update& update) { writer.note(update); });
+      replies.take([&](const chat::Update& update) { writer.note(replies, update); });
     }
     whole.send(writer.whole(replies));
   }
   const Finish& total = replies.total();
-  call.log_note =
+  call.log_note +=
       fmt::format("{}; {} cached; queued {:.0f} ms, prompt {:.0f} ms, reply {:.0f} ms", describe_speed(total),
                   total.cached_tokens, total.queued_ms, total.prompt_ms, total.generated_ms);
+}
+
+void truncate_if_asked(const Call& call, chat::Request& request) {
+  const size_t dropped = chat::truncate(request, call.preparer, call.engine.info().context);
+  if (dropped == 0) return;
+  call.exchange.set_header("Moraine-Dropped-Messages", std::to_string(dropped));
+  call.log_note += fmt::format("dropped {} old messages, as asked; ", dropped);
+}
+
+void send_input_tokens(const Call& call, const std::function<chat::Request(const Json& body)>& read) {
+  const size_t count = read_body(call.exchange, [&](const Field& body) {
+    chat::Request request = read(body.json());
+    truncate_if_asked(call, request);
+    return call.preparer.prompt(std::move(request)).tokens.size();
+  });
+  call.log_note += fmt::format("counted {} tokens", count);
+  send_json(call, {{"object", "response.input_tokens"}, {"input_tokens", count}});
 }
 
 WholeReply::WholeReply(const Call& call)

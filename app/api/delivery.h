@@ -2,6 +2,7 @@
 
 #include "app/api/routes.h"
 #include "app/chat/replies.h"
+#include "app/chat/request.h"
 #include "io/json.h"
 
 // How replies reach a client, whatever its protocol.
@@ -21,7 +22,7 @@ class ReplyWriter {
   virtual std::string fail(const Failure& failure) = 0;
 
   // For a reply that is not streamed: each update, and then the body.
-  virtual void note(const chat::Update& /*update*/) {}
+  virtual void note(const chat::Replies& /*replies*/, const chat::Update& /*update*/) {}
   virtual Json whole(const chat::Replies& replies) = 0;
 };
 
@@ -35,6 +36,12 @@ struct Job {
 // Makes a job of the call's body, which is then freed, runs it, and answers. A stream's headers are sent as soon as the
 // engine has queued the job.
 void serve(const Call& call, const std::function<Job(const Json& body)>& read);
+
+// Drops old messages if the request asks for it and must, and says so in a header and in the log.
+void truncate_if_asked(const Call& call, chat::Request& request);
+
+// Answers as OpenAI's input_tokens routes do.
+void send_input_tokens(const Call& call, const std::function<chat::Request(const Json& body)>& read);
 
 // A reply that is one JSON value. If it is long in coming, its headers go ahead, and spaces keep the connection alive.
 class WholeReply {

@@ -5,6 +5,7 @@
 #include "app/api/base64.h"
 #include "app/api/delivery.h"
 #include "app/api/reading.h"
+#include "app/api/request_fields.h"
 #include "engine/text/tokenizer.h"
 
 namespace moraine::api {
@@ -20,7 +21,9 @@ using Vector = std::vector<float>;
 class Batch {
  public:
   // With `truncates`, an input that is too long loses its end instead of being refused.
-  Batch(const Call& call, const Field& input, const Field& dimensions, bool truncates) : call_(call) {
+  Batch(const Call& call, const Field& body, const Field& input, bool truncates) : call_(call) {
+    refuse_unsupported(body, kEmbeddings);
+    const Field dimensions = body["dimensions"];
     const EngineInfo& info = call.engine.info();
     dimensions_ = dimensions ? dimensions.integer(1, info.facts.width) : info.facts.width;
     for (Input& each : read_inputs(input, info.vocabulary, kMostInputs)) {
@@ -72,7 +75,7 @@ void create_embeddings(const Call& call) {
     const Field format = body["encoding_format"];
     as_base64 = format.is("base64");
     if (format && !as_base64 && !format.is("float")) format.expected("'float' or 'base64'");
-    return Batch(call, body["input"], body["dimensions"], false);
+    return Batch(call, body, body["input"], false);
   });
   WholeReply reply(call);
   Json data = Json::array();
@@ -94,7 +97,7 @@ void ollama_embed(const Call& call) {
     if (body["model"]) model = body["model"].text();
     const Field input = body["input"];
     if (!input || input.is("") || input.json() == Json::array()) return std::nullopt;  // It only asks for a load.
-    return Batch(call, input, body["dimensions"], body["truncate"].boolean_or(false));
+    return Batch(call, body, input, body["truncate"].boolean_or(false));
   });
   WholeReply reply(call);
   reply.send({{"model", model},
@@ -107,7 +110,7 @@ void ollama_embed(const Call& call) {
 void ollama_embed_one(const Call& call) {
   std::optional<Batch> batch = read_body(call.exchange, [&](const Field& body) -> std::optional<Batch> {
     if (body["prompt"].text_or_empty().empty()) return std::nullopt;
-    return Batch(call, body["prompt"], body["dimensions"], false);
+    return Batch(call, body, body["prompt"], false);
   });
   WholeReply reply(call);
   reply.send({{"embedding", batch ? batch->run(reply).front() : Vector()}});

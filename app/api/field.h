@@ -30,6 +30,8 @@ class Field {
   std::vector<Field> items_or_none(size_t most) const { return *this ? items(most) : std::vector<Field>(); }
   const std::string& text() const;
   std::string text_or_empty() const { return *this ? text() : std::string(); }
+  // Whether it is absent, or an empty string, array or object.
+  bool is_blank() const { return value_->is_string() ? text().empty() : value_->empty(); }
   // Whether it is this string.
   bool is(std::string_view word) const { return value_->is_string() && text() == word; }
   bool boolean_or(bool fallback) const;

@@ -1,4 +1,5 @@
 #include "app/api/delivery.h"
+#include "app/api/llama_settings.h"
 #include "app/api/openai_request.h"
 #include "app/chat/preparer.h"
 #include "core/utf8.h"
@@ -42,7 +43,7 @@ void detokenize(const Call& call) {
 
 void apply_template(const Call& call) {
   const std::string prompt = read_body(call.exchange, [&](const Field& body) {
-    return call.preparer.prompt(read_chat_request(body.json(), call.engine.info().vocabulary)).text;
+    return call.preparer.prompt(read_chat_request(body.json(), call.vocabulary).chat).text;
   });
   send_json(call, {{"prompt", prompt}});
 }
@@ -51,13 +52,7 @@ void get_props(const Call& call) {
   const EngineInfo& info = call.engine.info();
   const Tokenizer& tokenizer = call.engine.tokenizer();
   const chat::Prompter* prompter = call.preparer.prompter();
-  const Sampling sampling;
-  const Json params = {{"temperature", sampling.temperature},
-                       {"top_k", sampling.top_k},
-                       {"top_p", sampling.top_p},
-                       {"min_p", sampling.min_p},
-                       {"repeat_penalty", sampling.repeat_penalty},
-                       {"repeat_last_n", sampling.repeat_window}};
+  const Json params = describe_generation_settings({});
   send_json(call, {{"default_generation_settings", {{"n_ctx", info.context}, {"params", params}}},
                    {"total_slots", info.parallel},
                    {"model_alias", info.model_name},
@@ -76,7 +71,13 @@ std::string llama_server_error(const Failure& failure) {
                      : status == 503 ? "unavailable_error"
                      : status >= 500 ? "server_error"
                                      : "invalid_request_error";
-  return to_text({{"error", {{"code", status}, {"message", failure.message}, {"type", type}}}});
+  Json error = {{"code", status}, {"message", failure.message}, {"type", type}};
+  if (failure.overflow) {
+    error.update({{"type", "exceed_context_size_error"},
+                  {"n_prompt_tokens", failure.overflow->tokens},
+                  {"n_ctx", failure.overflow->context}});
+  }
+  return to_text({{"error", std::move(error)}});
 }
 
 }  // namespace moraine::api

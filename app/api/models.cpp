@@ -1,7 +1,10 @@
+#include <algorithm>
+
 #include "app/api/delivery.h"
 #include "app/api/reading.h"
 #include "app/chat/preparer.h"
 #include "app/timestamp.h"
+#include "core/ascii.h"
 
 // How each protocol describes the one model that is loaded. Any name means that model.
 namespace moraine::api {
@@ -10,7 +13,7 @@ namespace {
 // Clients compare it with the Ollama release that brought a feature, so it names the API that is spoken, not Moraine.
 constexpr std::string_view kOllamaVersion = "0.14.0";
 
-// OpenAI's fields, and Anthropic's, whose clients ask at the same path.
+// OpenAI's fields, and those of Anthropic and llama-server, whose clients ask at the same path.
 Json describe_model(const EngineInfo& info, std::string_view id) {
   return {{"id", id},
           {"object", "model"},
@@ -21,7 +24,13 @@ Json describe_model(const EngineInfo& info, std::string_view id) {
           {"display_name", info.model_name},
           {"created_at", format_timestamp(info.facts.modified)},
           {"lifecycle", "active"},
-          {"max_input_tokens", info.context}};
+          {"max_input_tokens", info.context},
+          {"meta",
+           {{"n_ctx", info.context},
+            {"n_vocab", info.vocabulary},
+            {"n_embd", info.facts.width},
+            {"n_params", info.facts.parameters},
+            {"size", info.facts.file_bytes}}}};
 }
 
 std::string format_parameters(uint64_t count) {
@@ -48,12 +57,27 @@ Json ollama_entry(const EngineInfo& info) {
           {"details", ollama_details(info)}};
 }
 
+// What `moraine pull` takes for one of Ollama's names. Only names on Hugging Face carry over, and only those that a
+// shell reads as one word.
+std::string pull_argument(std::string_view name) {
+  constexpr size_t kLongest = 256;
+  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyz0123456789._-/:";
+  constexpr std::string_view kDefaultTag = ":latest";
+  if (name.ends_with(kDefaultTag)) name.remove_suffix(kDefaultTag.size());
+  const bool is_plain = name.size() <= kLongest && ascii::lower(name).find_first_not_of(kPlain) == std::string::npos;
+  for (const std::string_view hub : {"hf.co/", "huggingface.co/", "hf:"}) {
+    if (is_plain && name.starts_with(hub)) return fmt::format("hf:{}", name.substr(hub.size()));
+  }
+  return "hf:ORG/REPO[:QUANT]";
+}
+
 }  // namespace
 
 void list_models(const Call& call) {
   const EngineInfo& info = call.engine.info();
   send_json(call, {{"object", "list"},
                    {"data", Json::array({describe_model(info, info.model_name)})},
+                   {"models", Json::array({ollama_entry(info)})},  // llama-server lists them in both forms
                    {"has_more", false},
                    {"first_id", info.model_name},
                    {"last_id", info.model_name}});
@@ -96,5 +120,13 @@ void ollama_running(const Call& call) {
 }
 
 void ollama_version(const Call& call) { send_json(call, {{"version", kOllamaVersion}}); }
+
+void ollama_pull(const Call& call) {
+  const std::string name =
+      read_body(call.exchange, [](const Field& body) { return (body["model"] | body["name"]).text_or_empty(); });
+  bad_input(
+      "the server does not download models such as {}: on its machine, run `moraine pull {}`, and serve that model",
+      quote(name), pull_argument(name));
+}
 
 }  // namespace moraine::api

@@ -37,7 +37,7 @@ class LinesWriter final : public ReplyWriter {
   std::string begin(const Replies& /*replies*/) override { return {}; }
 
   std::string write(const Replies& replies, const chat::Update& update) override {
-    note(update);
+    note(replies, update);
     for (const Change& change : update.changes) {
       const Part& part = replies[0].parts[change.part];
       if (part.kind != Part::Kind::kCall || change.kind == Change::Kind::kClose) add(part, change.text);
@@ -52,7 +52,7 @@ class LinesWriter final : public ReplyWriter {
 
   std::string fail(const Failure& failure) override { return ollama_error(failure) + '\n'; }
 
-  void note(const chat::Update& update) override {
+  void note(const Replies& /*replies*/, const chat::Update& update) override {
     if (wants_logprobs_ && update.token) logprobs_.push_back(describe_logprobs(tokenizer_, update));
   }
 
@@ -138,17 +138,19 @@ void prepend(const std::vector<TokenId>& context, GenerationRequest& generation,
 
 void ollama_chat(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    chat::Request request = read_ollama_chat(body, call.engine.info().vocabulary);
+    chat::Request request = read_ollama_chat(body, call.vocabulary);
     Job job{std::make_unique<LinesWriter>(call, LinesWriter::Route::kChat, body, request.options),
             request.options.stream};
-    if (!request.conversation.messages.empty()) job.tasks = call.preparer.chat(std::move(request));
+    if (request.conversation.messages.empty()) return job;
+    truncate_if_asked(call, request);
+    job.tasks = call.preparer.chat(std::move(request));
     return job;
   });
 }
 
 void ollama_generate(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    auto [request, raw, context] = read_ollama_generate(body, call.engine.info().vocabulary);
+    auto [request, raw, context] = read_ollama_generate(body, call.vocabulary);
     auto writer = std::make_unique<LinesWriter>(call, LinesWriter::Route::kGenerate, body, request.options);
     const bool stream = request.options.stream;
     const std::vector<chat::Message>& messages = request.conversation.messages;

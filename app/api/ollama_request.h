@@ -1,12 +1,13 @@
 #pragma once
 
+#include "app/api/vocabulary.h"
 #include "app/chat/request.h"
 
 // The bodies of Ollama's routes, checked and put in neutral terms. With no message, a request only asks that the model
 // be loaded.
 namespace moraine::api {
 
-chat::Request read_ollama_chat(const Json& body, int vocabulary);
+chat::Request read_ollama_chat(const Json& body, const Vocabulary& vocabulary);
 
 struct GenerateRequest {
   chat::Request chat;            // the system's text, if any, and the prompt as the user's
@@ -14,6 +15,6 @@ struct GenerateRequest {
   std::vector<TokenId> context;  // of the turns before
 };
 
-GenerateRequest read_ollama_generate(const Json& body, int vocabulary);
+GenerateRequest read_ollama_generate(const Json& body, const Vocabulary& vocabulary);
 
 }  // namespace moraine::api

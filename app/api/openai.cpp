@@ -21,11 +21,6 @@ std::string to_event(const Json& chunk) { return fmt::format("data: {}\n\n", to_
 
 Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
-Json finish_reason(const Reply& reply) {
-  constexpr std::array kByEnding = {"stop", "tool_calls", "stop", "length"};
-  return kByEnding[static_cast<size_t>(reply.ending())];
-}
-
 // What both routes' replies have in common: the envelope, the log-probabilities and the usage.
 class ChoicesWriter : public ReplyWriter {
  public:
@@ -33,6 +28,7 @@ class ChoicesWriter : public ReplyWriter {
     std::string_view id_prefix;
     std::string_view whole;
     std::string_view chunk;
+    std::string_view calls_reason;  // the finish_reason of a reply that calls tools
   };
 
   ChoicesWriter(const Call& call, const Names& names, const Json& body, const chat::Options& options)
@@ -55,13 +51,13 @@ class ChoicesWriter : public ReplyWriter {
 
   std::string write(const Replies& replies, const chat::Update& update) final {
     const Reply& reply = replies[update.choice];
-    note(update);
+    note(replies, update);
     Json logprobs = logprobs_[update.choice].empty() ? Json() : take_logprobs(update.choice);
-    const bool silent =
-        std::ranges::all_of(update.changes, [](const Change& c) { return c.kind == Change::Kind::kClose; });
+    const Json text = describe_update(reply, update);
+    const bool silent = Field(text.front()).is_blank();
     if (silent && logprobs.is_null() && !update.finished) return {};
-    Json event = chunk(choice(update.choice, describe_update(reply, update), std::move(logprobs),
-                              update.finished ? finish_reason(reply) : Json()));
+    Json event =
+        chunk(choice(update.choice, text, std::move(logprobs), update.finished ? Json(finish_reason(reply)) : Json()));
     if (update.finished && ++finished_ == replies.size()) event["timings"] = describe_timings(replies.total());
     return to_event(event);
   }
@@ -74,7 +70,7 @@ class ChoicesWriter : public ReplyWriter {
 
   std::string fail(const Failure& failure) final { return fmt::format("data: {}\n\n", openai_error(failure)); }
 
-  void note(const chat::Update& update) final {
+  void note(const Replies& /*replies*/, const chat::Update& update) final {
     if (wants_logprobs_ && update.token) logprobs_[update.choice].push_back(describe_logprobs(tokenizer_, update));
   }
 
@@ -91,11 +87,16 @@ class ChoicesWriter : public ReplyWriter {
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
-  // The first three give the members of a choice that hold its text. A stream may open a choice with none.
+  // The first three give an object whose one member holds a choice's text. A stream may open a choice with none.
   virtual Json open_choice(size_t index) = 0;
   virtual Json describe_update(const Reply& reply, const chat::Update& update) = 0;
   virtual Json describe_reply(const Reply& reply, size_t index) = 0;
   virtual Json arrange_logprobs(size_t index, Json::array_t content) = 0;
+
+  std::string_view finish_reason(const Reply& reply) const {
+    if (reply.ending() == Reply::Ending::kCalls) return names_.calls_reason;
+    return reply.ending() == Reply::Ending::kLength ? "length" : "stop";
+  }
 
   Json take_logprobs(size_t index) { return arrange_logprobs(index, std::exchange(logprobs_[index], {})); }
 
@@ -189,14 +190,25 @@ class CompletionWriter final : public ChoicesWriter {
 
 class ChatWriter final : public ChoicesWriter {
  public:
-  ChatWriter(const Call& call, const Json& body, const chat::Options& options)
-      : ChoicesWriter(call, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, body, options) {}
+  ChatWriter(const Call& call, const Json& body, const ChatRequest& request)
+      : ChoicesWriter(call,
+                      {"chatcmpl-", "chat.completion", "chat.completion.chunk",
+                       request.uses_functions ? "function_call" : "tool_calls"},
+                      body, request.chat.options),
+        origins_(request.origins),
+        uses_functions_(request.uses_functions) {}
 
  private:
-  static Json describe_call(const Part& call, std::string_view arguments) {
-    return {{"id", chat::random_id("call_")},
-            {"type", "function"},
-            {"function", {{"name", call.name}, {"arguments", arguments}}}};
+  static Json describe_function(const Part& call, std::string_view arguments) {
+    return {{"name", call.name}, {"arguments", arguments}};
+  }
+
+  Json describe_call(const Part& call, std::string_view arguments) const {
+    const std::string id = chat::random_id("call_");
+    if (origin_of(call, origins_).custom) {
+      return {{"id", id}, {"type", "custom"}, {"custom", {{"name", call.name}, {"input", custom_input(call)}}}};
+    }
+    return {{"id", id}, {"type", "function"}, {"function", describe_function(call, arguments)}};
   }
 
   static void extend(Json& text, std::string_view more) {
@@ -206,20 +218,30 @@ class ChatWriter final : public ChoicesWriter {
 
   Json open_choice(size_t /*index*/) override { return {{"delta", {{"role", "assistant"}, {"content", ""}}}}; }
 
+  // A custom tool's input is inside its arguments, so such a call is sent once it is whole.
+  void add_call_change(const Part& call, const Change& change, int& opened, Json& delta) const {
+    const bool custom = origin_of(call, origins_).custom;
+    if (change.kind == (custom ? Change::Kind::kClose : Change::Kind::kOpen)) {
+      if (uses_functions_) {
+        delta["function_call"] = describe_function(call, "");
+      } else {
+        delta["tool_calls"].emplace_back(describe_call(call, ""))["index"] = opened++;
+      }
+    }
+    if (custom || change.kind != Change::Kind::kGrow) return;
+    if (uses_functions_) return extend(delta["function_call"]["arguments"], change.text);
+    Json& calls = delta["tool_calls"];
+    if (calls.is_null()) calls.push_back({{"index", opened - 1}});
+    extend(calls.back()["function"]["arguments"], change.text);
+  }
+
   Json describe_update(const Reply& reply, const chat::Update& update) override {
     Json delta = Json::object();
     for (const Change& change : update.changes) {
       const Part& part = reply.parts[change.part];
-      if (part.kind == Part::Kind::kCall && change.kind == Change::Kind::kOpen) {
-        Json& call = delta["tool_calls"].emplace_back(describe_call(part, ""));
-        call["index"] = calls_[update.choice]++;
-      } else if (change.kind != Change::Kind::kGrow) {
-        continue;
-      } else if (part.kind == Part::Kind::kCall) {
-        Json& calls = delta["tool_calls"];
-        if (calls.is_null()) calls.push_back({{"index", calls_[update.choice] - 1}});
-        extend(calls.back()["function"]["arguments"], change.text);
-      } else {
+      if (part.kind == Part::Kind::kCall) {
+        add_call_change(part, change, calls_[update.choice], delta);
+      } else if (change.kind == Change::Kind::kGrow) {
         extend(delta[part.kind == Part::Kind::kText ? "content" : "reasoning_content"], change.text);
       }
     }
@@ -233,14 +255,21 @@ class ChatWriter final : public ChoicesWriter {
       message["reasoning_content"] = reasoning;
     }
     for (const Part& part : reply.parts) {
-      if (part.kind == Part::Kind::kCall) message["tool_calls"].push_back(describe_call(part, part.text));
+      if (part.kind != Part::Kind::kCall) continue;
+      message["content"] = or_null(text);
+      if (uses_functions_) {
+        message["function_call"] = describe_function(part, part.text);
+      } else {
+        message["tool_calls"].push_back(describe_call(part, part.text));
+      }
     }
-    if (message.contains("tool_calls")) message["content"] = or_null(text);
     return {{"message", std::move(message)}};
   }
 
   Json arrange_logprobs(size_t /*index*/, Json::array_t content) override { return {{"content", std::move(content)}}; }
 
+  ToolOrigins origins_;
+  bool uses_functions_;
   std::array<int, kMostChoices> calls_{};  // that have been opened
 };
 
@@ -253,16 +282,16 @@ std::string_view error_code(const Failure& failure) {
 
 void create_completion(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    CompletionRequest request = read_completion_request(body, call.engine.info().vocabulary);
+    CompletionRequest request = read_completion_request(body, call.vocabulary);
     const Tokenizer& tokenizer = call.engine.tokenizer();
     std::vector<std::vector<TokenId>> prompts;
     std::vector<std::string> echoes;
     for (Input& prompt : request.prompts) {
       const std::string* text = std::get_if<std::string>(&prompt);
       // This route's callers write the whole prompt, markers included.
-      const std::vector<TokenId>& tokens =
-          prompts.emplace_back(text ? tokenizer.encode(*text, {.add_special = true, .parse_control = true})
-                                    : std::move(std::get<std::vector<TokenId>>(prompt)));
+      const std::vector<TokenId>& tokens = prompts.emplace_back(
+          text ? tokenizer.encode(*text, {.add_special = request.add_special, .parse_control = true})
+               : std::move(std::get<std::vector<TokenId>>(prompt)));
       if (tokens.empty()) throw FieldError("prompt", "'prompt' is empty, and this model has no start token");
       check_fits(tokens, call.engine.info().context);
       echoes.insert(echoes.end(), request.options.choices,
@@ -277,10 +306,14 @@ void create_completion(const Call& call) {
 
 void create_chat_completion(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    chat::Request request = read_chat_request(body, call.engine.info().vocabulary);
-    return {std::make_unique<ChatWriter>(call, body, request.options), request.options.stream,
-            call.preparer.chat(std::move(request))};
+    ChatRequest request = read_chat_request(body, call.vocabulary);
+    return {std::make_unique<ChatWriter>(call, body, request), request.chat.options.stream,
+            call.preparer.chat(std::move(request.chat))};
   });
+}
+
+void count_chat_tokens(const Call& call) {
+  send_input_tokens(call, [&](const Json& body) { return read_chat_request(body, call.vocabulary).chat; });
 }
 
 std::string openai_error(const Failure& failure) {

@@ -1,31 +1,18 @@
 #include "app/api/openai_request.h"
 
-#include <unordered_set>
+#include "app/api/client_tools.h"
 
 namespace moraine::api {
 namespace {
 
 using Mode = chat::ToolChoice::Mode;
 
-chat::Options read_options(const Field& body, int vocabulary) {
-  refuse_unsupported(body, {"suffix", "functions", "audio", "web_search_options", "grammar", "guided_json",
-                            "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"});
-  if (const Field modalities = body["modalities"]; modalities && modalities.json() != Json::array({"text"})) {
-    modalities.reject("other than ['text'] are not supported");
-  }
-  chat::Options options{read_sampling(body, vocabulary)};
-  GenerationRequest& generation = options.generation;
-  if (const Field field = body["max_completion_tokens"] | body["max_tokens"]) generation.max_tokens = field.count(0);
-  generation.stop = read_stop(body["stop"]);
-  if (const Field field = body["n"]) options.choices = field.integer(1, kMostChoices);
-  if (const Field field = body["best_of"]; field && field.count(1) > options.choices) {
-    field.reject("above 'n' is not supported");
-  }
-  const Field format = body["response_format"];
-  options.format = read_openai_format(format, format["json_schema"] | format);
-  if (const Field schema = body["json_schema"]) options.format = read_schema(schema, false);  // llama-server's
-  options.stream = body["stream"].boolean_or(false);
-  return options;
+chat::ToolCall read_call(const Field& call) {
+  if (!call["type"].is("custom")) return read_function_call(call["id"], call["function"]);
+  const Field custom = call["custom"];
+  const std::string& name = custom["name"].text();
+  const std::string& input = custom["input"].text();
+  return {call["id"].text_or_empty(), name, Json{{kCustomInput, input}}};
 }
 
 chat::Message read_message(const Field& field) {
@@ -36,24 +23,18 @@ chat::Message read_message(const Field& field) {
   if (field["content"] || needs_content) message.content = read_text(field["content"]);
   message.name = field["name"].text_or_empty();
   message.call_id = field["tool_call_id"].text_or_empty();
-  if (from_assistant) {
-    message.reasoning = (field["reasoning_content"] | field["reasoning"] | field["thinking"]).text_or_empty();
-    message.calls = read_tool_calls(field["tool_calls"]);
-  }
+  if (!from_assistant) return message;
+
+  if (!field["audio"].is_blank()) field["audio"].expected("null, as only text is read");
+  chat::append_paragraph(message.content, field["refusal"].text_or_empty());
+  message.reasoning = (field["reasoning_content"] | field["reasoning"] | field["thinking"]).text_or_empty();
+  for (const Field& call : field["tool_calls"].items_or_none(kMostItems)) message.calls.push_back(read_call(call));
+  if (const Field call = field["function_call"]) message.calls.push_back(read_function_call(call["id"], call));
   return message;
 }
 
-// Each provider of reasoning models added its own field.
-chat::Thinking read_thinking(const Field& body) {
-  chat::Thinking thinking;
-  read_effort(body["reasoning_effort"] | body["reasoning"]["effort"], thinking);
-  if (const Field field = body["enable_thinking"] | body["reasoning"]["enabled"]) thinking.on = field.boolean_or(true);
-  if (const Field type = body["thinking"]["type"]) thinking.on = type.text() != "disabled";
-  return thinking;
-}
-
 chat::Conversation read_conversation(const Field& body) {
-  chat::Conversation conversation{.tools = read_tools(body["tools"]), .thinking = read_thinking(body)};
+  chat::Conversation conversation;
   const Field messages = body["messages"];
   for (const Field& message : messages.items(kMostItems)) conversation.messages.push_back(read_message(message));
   if (conversation.messages.empty()) messages.expected("at least one message");
@@ -64,9 +45,10 @@ chat::Conversation read_conversation(const Field& body) {
   if (conversation.continues && (last.role != chat::Role::kAssistant || !last.calls.empty())) {
     continues.reject("needs the last message to be the assistant's text");
   }
-  Json& variables = conversation.variables;
-  if (const Field field = body["chat_template_kwargs"]) variables = field.object();
-  if (const Field field = body["add_generation_prompt"]) variables["add_generation_prompt"] = field.boolean_or(true);
+  read_template_settings(body, conversation);
+  if (const Field field = body["add_generation_prompt"]) {
+    conversation.variables["add_generation_prompt"] = field.boolean_or(true);
+  }
   return conversation;
 }
 
@@ -77,64 +59,61 @@ Mode read_mode(const Field& field) {
   field.expected("'auto', 'none', 'required' or a tool");
 }
 
-Field name_of(const Field& tool) { return tool["function"]["name"] | tool["name"]; }
-
-void keep_allowed(const Field& allowed, Json& tools) {
-  std::unordered_set<std::string> names;
-  for (const Field& tool : allowed.items(kMostItems)) {
-    if (const Field name = name_of(tool)) names.insert(name.text());
+// `functions` and `function_call` are the older names of `tools` and `tool_choice`, and allow one call a message.
+void read_chat_tools(const Field& body, ChatRequest& request) {
+  Toolbox toolbox;
+  const Field functions = body["functions"];
+  request.uses_functions = !functions.is_blank();
+  if (request.uses_functions) {
+    if (!body["tools"].is_blank()) functions.expected("null, as there are 'tools'");
+    for (const Field& function : functions.items(kMostItems)) toolbox.declare_function(function);
   }
-  std::erase_if(tools.get_ref<Json::array_t&>(),
-                [&](const Json& tool) { return !names.contains(tool["function"]["name"].get<std::string>()); });
+  for (const Field& tool : body["tools"].items_or_none(kMostItems)) toolbox.declare_chat_tool(tool);
+
+  chat::ToolChoice& choice = request.chat.tool_choice;
+  choice = read_openai_tool_choice(body["tool_choice"] | body["function_call"], toolbox);
+  choice.parallel = body["parallel_tool_calls"].boolean_or(true) && !request.uses_functions;
+  request.chat.conversation.tools = toolbox.definitions();
+  request.origins = toolbox.origins();
 }
 
 }  // namespace
 
-CompletionRequest read_completion_request(const Json& json, int vocabulary) {
+CompletionRequest read_completion_request(const Json& json, const Vocabulary& vocabulary) {
   constexpr int kDefaultMaxTokens = 16;  // OpenAI's, for this route alone
   const Field body(json);
-  CompletionRequest request{read_options(body, vocabulary)};
+  CompletionRequest request{read_options(body, kCompletions, vocabulary)};
   GenerationRequest& generation = request.options.generation;
-  generation.max_tokens = generation.max_tokens.value_or(kDefaultMaxTokens);
-  request.prompts = read_inputs(body["prompt"], vocabulary, kMostChoices / request.options.choices);
-  if (const Field field = body["logprobs"]; field && field.json() != false) {
-    generation.top_logprobs = field.json() == true ? 0 : field.integer(0, kMostLogprobs);
-  }
+  generation.max_tokens = generation.max_tokens.value_or(std::max(kDefaultMaxTokens, generation.min_tokens));
+  request.prompts = read_inputs(body["prompt"], vocabulary.size, kMostChoices / request.options.choices);
+  request.add_special = body["add_special_tokens"].boolean_or(true);
   request.echo = body["echo"].boolean_or(false);
   if (request.echo && generation.top_logprobs) body["echo"].reject("together with 'logprobs' is not supported");
   return request;
 }
 
-chat::Request read_chat_request(const Json& json, int vocabulary) {
+ChatRequest read_chat_request(const Json& json, const Vocabulary& vocabulary) {
   const Field body(json);
-  chat::Request request{read_options(body, vocabulary), read_conversation(body)};
-  request.options.generation.top_logprobs = read_logprobs(body);
-  read_openai_tool_choice(body, request);
+  ChatRequest request;
+  request.chat.options = read_options(body, kChat, vocabulary);
+  read_logprobs(body, request.chat.options.generation);
+  request.chat.conversation = read_conversation(body);
+  read_chat_tools(body, request);
   return request;
 }
 
-chat::Format read_openai_format(const Field& format, const Field& details) {
-  const Field type = format["type"];
-  if (!format || type.is("text")) return {};
-  if (!type.is("json_object") && !type.is("json_schema")) type.expected("'text', 'json_object' or 'json_schema'");
-  if (type.is("json_object") && !details["schema"]) return any_object(format);
-  return read_schema(details["schema"], details["strict"].boolean_or(false));
-}
-
-void read_openai_tool_choice(const Field& body, chat::Request& request) {
-  const Field field = body["tool_choice"];
-  chat::ToolChoice& choice = request.tool_choice;
-  choice.parallel = body["parallel_tool_calls"].boolean_or(true);
-  if (!field.json().is_object()) {
-    choice.mode = read_mode(field);
-  } else if (field["type"].is("allowed_tools")) {
+chat::ToolChoice read_openai_tool_choice(const Field& field, Toolbox& toolbox) {
+  if (!field.json().is_object()) return {read_mode(field)};
+  const Field type = field["type"];
+  if (type.is("allowed_tools")) {
     const Field allowed = field["allowed_tools"] | field;
-    choice.mode = read_mode(allowed["mode"]);
-    keep_allowed(allowed["tools"], request.conversation.tools);
-  } else {
-    choice.mode = Mode::kRequired;
-    choice.name = name_of(field).text();
+    toolbox.keep_only(allowed["tools"]);
+    return {read_mode(allowed["mode"])};
   }
+  if (type && !type.is("function") && !type.is("custom") && !find_client_tool(type.text())) {
+    type.expected("a tool that the client runs, as the server runs none");
+  }
+  return {Mode::kRequired, toolbox.name_of(field)};
 }
 
 }  // namespace moraine::api

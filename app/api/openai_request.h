@@ -1,26 +1,29 @@
 #pragma once
 
 #include "app/api/reading.h"
+#include "app/api/request_fields.h"
+#include "app/api/toolbox.h"
 
 // The bodies of OpenAI's completion routes, checked and put in neutral terms.
 namespace moraine::api {
-
-// Prompts times n.
-inline constexpr int kMostChoices = 64;
 
 struct CompletionRequest {
   chat::Options options;
   std::vector<Input> prompts;
   bool echo = false;
+  bool add_special = true;  // text gets a BOS, if the model asks for one
 };
 
-CompletionRequest read_completion_request(const Json& body, int vocabulary);
-chat::Request read_chat_request(const Json& body, int vocabulary);
+struct ChatRequest {
+  chat::Request chat;
+  ToolOrigins origins;
+  bool uses_functions = false;  // the tools came in `functions`, so a call goes back in `function_call`
+};
 
-// These two are shared with the Responses API, which writes the same members with less nesting.
-// `format` has a `type`, and `details` a `schema` and `strict`.
-chat::Format read_openai_format(const Field& format, const Field& details);
-// Reads `tool_choice` and `parallel_tool_calls`, once the request has its tools, which a list of allowed ones narrows.
-void read_openai_tool_choice(const Field& body, chat::Request& request);
+CompletionRequest read_completion_request(const Json& body, const Vocabulary& vocabulary);
+ChatRequest read_chat_request(const Json& body, const Vocabulary& vocabulary);
+
+// Reads `tool_choice`, which may withdraw tools. The Responses API writes it with less nesting.
+chat::ToolChoice read_openai_tool_choice(const Field& field, Toolbox& toolbox);
 
 }  // namespace moraine::api

@@ -1,40 +1,17 @@
 #include "app/api/reading.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "app/http/exchange.h"
-#include "app/sampling_limits.h"
+#include "core/ascii.h"
 #include "core/units.h"
 
 namespace moraine::api {
 namespace {
 
-constexpr size_t kMostStops = 64;
-constexpr size_t kLongestStop = 1024;
+constexpr size_t kMostStrings = 64;
+constexpr size_t kLongestString = 1024;
 constexpr size_t kLongestName = 256;
-constexpr double kLargestBias = 10000;
-
-std::vector<std::pair<TokenId, float>> read_logit_bias(const Field& field, int vocabulary) {
-  std::vector<std::pair<TokenId, float>> biases;
-  for (const auto& [key, value] : field.object()) {
-    TokenId id = -1;
-    const char* end = key.data() + key.size();
-    if (std::from_chars(key.data(), end, id).ptr != end || id < 0 || id >= vocabulary) {
-      field.reject(fmt::format("has the key {}; expected a token id from 0 to {}", quote(key), vocabulary - 1));
-    }
-    if (!value.is_number() || std::abs(value.get<double>()) > kLargestBias) {
-      field[key].expected(fmt::format("a number from {} to {}", -kLargestBias, kLargestBias));
-    }
-    biases.emplace_back(id, value.get<float>());
-  }
-  return biases;
-}
-
-std::optional<uint64_t> read_seed(const Field& field) {
-  if (!field || field.json() == -1.0) return std::nullopt;  // -1 asks other local servers for a random seed
-  return field.json().is_number_integer() ? field.json().get<uint64_t>() : field.integer(0, INT32_MAX);
-}
 
 }  // namespace
 
@@ -45,49 +22,24 @@ Body::Body(http::Exchange& exchange) {
   json_ = parse_json_object(text, "the request body");
 }
 
-void refuse_unsupported(const Field& body, std::initializer_list<std::string_view> names) {
-  for (const std::string_view name : names) {
-    const Field field = body[name];
-    const bool blank = field.json().is_string() ? field.text().empty() : field.json().empty() || field.json() == false;
-    if (!blank) field.reject("is not supported");
-  }
-}
-
-GenerationRequest read_sampling(const Field& settings, int vocabulary, const Sampling& defaults) {
-  Sampling sampling = defaults;
-  const auto read = [](float& target, const Field& field, Range range) {
-    if (field) target = static_cast<float>(field.number(range.lowest, range.highest));
-  };
-  read(sampling.temperature, settings["temperature"], kTemperatureRange);
-  read(sampling.top_p, settings["top_p"], kProbabilityRange);
-  read(sampling.min_p, settings["min_p"], kProbabilityRange);
-  read(sampling.frequency_penalty, settings["frequency_penalty"], kPenaltyRange);
-  read(sampling.presence_penalty, settings["presence_penalty"], kPenaltyRange);
-  read(sampling.repeat_penalty, settings["repeat_penalty"] | settings["repetition_penalty"], kRepeatPenaltyRange);
-  if (const Field field = settings["top_k"]) sampling.top_k = std::max(field.count(-1), 0);
-  if (const Field field = settings["repeat_last_n"]) sampling.repeat_window = field.count(-1);
-  if (const Field field = settings["logit_bias"]) sampling.logit_bias = read_logit_bias(field, vocabulary);
-  sampling.seed = read_seed(settings["seed"]);
-  return {.sampling = std::move(sampling), .ignore_eos = settings["ignore_eos"].boolean_or(false)};
-}
-
-std::vector<std::string> read_stop(const Field& field) {
-  if (!field) return {};
+std::vector<std::string> read_strings(const Field& field) {
   if (!field.json().is_string() && !field.json().is_array()) field.expected("a string or an array of strings");
-  std::vector<std::string> stop;
-  for (const Field& item : field.json().is_string() ? std::vector{field} : field.items(kMostStops)) {
-    if (item.text().size() > kLongestStop) item.reject(fmt::format("is longer than {} bytes", kLongestStop));
-    if (!item.text().empty()) stop.push_back(item.text());
+  std::vector<std::string> strings;
+  for (const Field& item : field.json().is_string() ? std::vector{field} : field.items(kMostStrings)) {
+    if (item.text().size() > kLongestString) item.reject(fmt::format("is longer than {} bytes", kLongestString));
+    if (!item.text().empty()) strings.push_back(item.text());
   }
-  return stop;
+  return strings;
 }
 
-std::optional<int> read_logprobs(const Field& body) {
+void read_logprobs(const Field& body, GenerationRequest& generation) {
   const Field top = body["top_logprobs"];
   const int alternatives = top ? top.integer(0, kMostLogprobs) : 0;
-  if (body["logprobs"].boolean_or(false)) return alternatives;
-  if (alternatives > 0) top.reject("needs 'logprobs' to be true");
-  return std::nullopt;
+  if (body["logprobs"].boolean_or(false)) {
+    generation.top_logprobs = std::max(alternatives, generation.top_logprobs.value_or(0));
+  } else if (alternatives > 0) {
+    top.reject("needs 'logprobs' to be true");
+  }
 }
 
 std::vector<TokenId> read_tokens(const Field& field, int vocabulary) {
@@ -120,12 +72,12 @@ std::vector<Input> read_inputs(const Field& field, int vocabulary, size_t most) 
 }
 
 chat::Role read_role(const Field& field) {
-  const std::string& role = field.text();
+  const std::string role = ascii::lower(field.text());
   if (role == "system" || role == "developer") return chat::Role::kSystem;
   if (role == "user") return chat::Role::kUser;
   if (role == "assistant") return chat::Role::kAssistant;
-  if (role == "tool") return chat::Role::kTool;
-  field.expected("'system', 'developer', 'user', 'assistant' or 'tool'");
+  if (role == "tool" || role == "function") return chat::Role::kTool;
+  field.expected("'system', 'developer', 'user', 'assistant', 'tool' or 'function'");
 }
 
 std::string read_text(const Field& field) {
@@ -157,28 +109,18 @@ Json read_arguments(const Field& field) {
   return field.json();
 }
 
-std::vector<chat::ToolCall> read_tool_calls(const Field& field) {
-  std::vector<chat::ToolCall> calls;
-  for (const Field& call : field.items_or_none(kMostItems)) {
-    const Field function = call["function"];
-    calls.push_back({call["id"].text_or_empty(), function["name"].text(), read_arguments(function["arguments"])});
-  }
-  return calls;
+chat::ToolCall read_function_call(const Field& id, const Field& function) {
+  return {id.text_or_empty(), function["name"].text(), read_arguments(function["arguments"])};
 }
 
-// They reach the template as the client wrote them, but for nulls.
-Json read_tools(const Field& field) {
-  Json tools = Json::array();
-  for (const Field& tool : field.items_or_none(kMostItems)) {
-    if (tool["type"] && tool["type"].text() != "function") tool["type"].expected("'function'");
-    make_tool(tool["function"], tool["function"]["parameters"]);
-    Json::object_t function;
-    for (const auto& [key, value] : tool["function"].object()) {
-      if (!value.is_null()) function.emplace_back(key, value);
-    }
-    tools.push_back({{"type", "function"}, {"function", std::move(function)}});
+// It reaches the template as the client wrote it, but for nulls.
+Json read_function(const Field& function) {
+  make_tool(function, function["parameters"]);
+  Json::object_t written;
+  for (const auto& [key, value] : function.object()) {
+    if (!value.is_null()) written.emplace_back(key, value);
   }
-  return tools;
+  return {{"type", "function"}, {"function", std::move(written)}};
 }
 
 Json make_tool(const Field& tool, const Field& parameters) {
@@ -196,6 +138,25 @@ void read_effort(const Field& field, chat::Thinking& thinking) {
   } else {
     thinking.effort = field.text();
   }
+}
+
+void read_template_settings(const Field& body, chat::Conversation& conversation) {
+  chat::Thinking& thinking = conversation.thinking;
+  read_effort(body["reasoning_effort"] | body["reasoning"]["effort"], thinking);
+  if (const Field field = body["enable_thinking"] | body["reasoning"]["enabled"]) thinking.on = field.boolean_or(true);
+  if (const Field type = body["thinking"]["type"]) thinking.on = type.text() != "disabled";
+  if (const Field field = body["chat_template_kwargs"]) conversation.variables = field.object();
+  if (const Field documents = body["documents"]; !documents.items_or_none(kMostItems).empty()) {
+    conversation.variables["documents"] = documents.json();
+  }
+}
+
+chat::Format read_openai_format(const Field& format, const Field& details) {
+  const Field type = format["type"];
+  if (!format || type.is("text")) return {};
+  if (!type.is("json_object") && !type.is("json_schema")) type.expected("'text', 'json_object' or 'json_schema'");
+  if (type.is("json_object") && !details["schema"]) return any_object(format);
+  return read_schema(details["schema"], details["strict"].boolean_or(false));
 }
 
 chat::Format read_schema(const Field& schema, bool strict) { return {Json(schema.object()), strict, schema.path()}; }

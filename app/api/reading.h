@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <mutex>
 #include <variant>
 
@@ -11,8 +10,7 @@ namespace moraine::http {
 class Exchange;
 }
 
-// The parts of requests that the protocols share. Unknown fields are ignored; a known one that is wrong, or that asks
-// for what cannot be given, is a FieldError.
+// The parts of requests that the protocols share. A field that is wrong is a FieldError.
 namespace moraine::api {
 
 inline constexpr size_t kMostItems = 65536;  // messages, parts of one, tools and calls
@@ -37,15 +35,10 @@ auto read_body(http::Exchange& exchange, const Read& read) {
   return read(Field(body.json()));
 }
 
-// Refuses those of the named members that are given, since ignoring them would give a reply that looks right and is not
-// what was asked for.
-void refuse_unsupported(const Field& body, std::initializer_list<std::string_view> names);
-
-// The members of `settings` that steer the sampler, under their usual names, laid over `defaults`.
-GenerationRequest read_sampling(const Field& settings, int vocabulary, const Sampling& defaults = {});
-std::vector<std::string> read_stop(const Field& field);
+// A string or a short array of them, such as stop strings. Empty ones are left out.
+std::vector<std::string> read_strings(const Field& field);
 // From `logprobs` as a switch, and `top_logprobs`.
-std::optional<int> read_logprobs(const Field& body);
+void read_logprobs(const Field& body, GenerationRequest& generation);
 inline constexpr int kMostLogprobs = 20;
 
 std::vector<TokenId> read_tokens(const Field& field, int vocabulary);
@@ -53,7 +46,7 @@ std::vector<TokenId> read_tokens(const Field& field, int vocabulary);
 using Input = std::variant<std::string, std::vector<TokenId>>;
 std::vector<Input> read_inputs(const Field& field, int vocabulary, size_t most);
 
-// One of "system", "developer", "user", "assistant" and "tool".
+// One of "system", "developer", "user", "assistant", "tool" and "function", in any case.
 chat::Role read_role(const Field& field);
 // A string, or text parts, which are joined by newlines.
 std::string read_text(const Field& field);
@@ -61,14 +54,19 @@ std::string read_text(const Field& field);
 const std::string& read_name(const Field& field);
 // A string of JSON or an object.
 Json read_arguments(const Field& field);
-// OpenAI's `tool_calls` and `tools`, which Ollama has too.
-std::vector<chat::ToolCall> read_tool_calls(const Field& field);
-Json read_tools(const Field& field);
+// The `function` of one of OpenAI's `tool_calls` and of one of its `tools`, which Ollama has too.
+chat::ToolCall read_function_call(const Field& id, const Field& function);
+Json read_function(const Field& function);
 // A tool in the form of Conversation::tools, from the name, description and strictness in `tool`.
 Json make_tool(const Field& tool, const Field& parameters);
 
 // A level such as "low"; "none" switches thinking off.
 void read_effort(const Field& field, chat::Thinking& thinking);
+// The thinking switches under every provider's names, and the variables for the chat template.
+void read_template_settings(const Field& body, chat::Conversation& conversation);
+
+// `format` has a `type`, and `details` a `schema` and `strict`.
+chat::Format read_openai_format(const Field& format, const Field& details);
 chat::Format read_schema(const Field& schema, bool strict);
 chat::Format any_object(const Field& field);
 

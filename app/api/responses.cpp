@@ -1,8 +1,10 @@
 #include <ctime>
 
+#include "app/api/client_tools.h"
 #include "app/api/delivery.h"
 #include "app/api/field.h"
 #include "app/api/responses_request.h"
+#include "app/api/text_logprobs.h"
 #include "app/chat/ids.h"
 #include "app/chat/preparer.h"
 
@@ -13,7 +15,6 @@ using chat::Part;
 using chat::Replies;
 using chat::Reply;
 using Change = chat::Update::Change;
-using Origin = ResponsesRequest::Origin;
 
 // The settings that a response repeats, with their defaults.
 Json echo_settings(const Field& body) {
@@ -26,23 +27,41 @@ Json echo_settings(const Field& body) {
                    {"text", {{"format", {{"type", "text"}}}}},
                    {"tool_choice", "auto"},
                    {"tools", Json::array()},
-                   {"top_p", 1}};
+                   {"top_logprobs", 0},
+                   {"top_p", 1},
+                   {"truncation", "disabled"}};
   for (auto& [name, value] : settings.get_ref<Json::object_t&>()) {
     if (const Field given = body[name]) value = given.json();
   }
   return settings;
 }
 
-// If the model chose another name for the one argument, or did not finish it, the client still gets what there is.
-std::string custom_input(const Part& call) {
-  const Json arguments = arguments_of(call);
-  const auto input = arguments.size() == 1 ? arguments.begin() : arguments.find(ResponsesRequest::kCustomInput);
-  return input != arguments.end() && input->is_string() ? input->get<std::string>() : call.text;
+Json describe_content(const Part& part, std::string_view text, const Json& logprobs) {
+  if (part.kind == Part::Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", text}};
+  return {{"type", "output_text"}, {"text", text}, {"annotations", Json::array()}, {"logprobs", logprobs}};
 }
 
-Json describe_content(const Part& part, std::string_view text) {
-  if (part.kind == Part::Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", text}};
-  return {{"type", "output_text"}, {"text", text}, {"annotations", Json::array()}, {"logprobs", Json::array()}};
+Json new_item(std::string_view type, std::string_view id_prefix, const Json& members) {
+  Json item = {{"type", type}, {"id", chat::random_id(id_prefix)}, {"status", "in_progress"}};
+  item.update(members);
+  return item;
+}
+
+Json new_call_item(std::string_view type, std::string_view id_prefix, const Json& members) {
+  Json item = new_item(type, id_prefix, {{"call_id", chat::random_id("call_")}});
+  item.update(members);
+  return item;
+}
+
+// The item of a built-in tool's whole call. Null if the call was cut short, which such an item cannot show.
+Json built_in_item(const ClientTool& tool, const Part& call) {
+  if (call.broken) return {};
+  const Json arguments = arguments_of(call);
+  try {
+    return new_call_item(fmt::format("{}_call", tool.type), tool.id_prefix, tool.describe_call(Field(arguments)));
+  } catch (const FieldError&) {
+    return {};
+  }
 }
 
 Json describe_usage(const Replies& replies) {
@@ -57,12 +76,12 @@ Json describe_usage(const Replies& replies) {
 // Each part of the reply is an output item.
 class ResponseWriter final : public ReplyWriter {
  public:
-  ResponseWriter(const std::string& model, const Json& body, std::map<std::string, Origin> origins)
-      : origins_(std::move(origins)),
+  ResponseWriter(const Engine& engine, const Json& body, const ResponsesRequest& request)
+      : origins_(request.origins),
         response_{{"id", chat::random_id("resp_")},
                   {"object", "response"},
                   {"created_at", std::time(nullptr)},
-                  {"model", model},
+                  {"model", engine.info().model_name},
                   {"status", "in_progress"},
                   {"error", nullptr},
                   {"incomplete_details", nullptr},
@@ -70,6 +89,7 @@ class ResponseWriter final : public ReplyWriter {
                   {"usage", nullptr},
                   {"store", false}} {
     response_.update(echo_settings(Field(body)));
+    if (request.chat.options.generation.top_logprobs) text_logprobs_.emplace(engine.tokenizer());
   }
 
   std::string begin(const Replies& /*replies*/) override {
@@ -79,9 +99,12 @@ class ResponseWriter final : public ReplyWriter {
 
   std::string write(const Replies& replies, const chat::Update& update) override {
     const Reply& reply = replies[0];
-    for (const Change& change : update.changes) {
-      if (change.kind == Change::Kind::kOpen) open(reply.parts[change.part]);
-      if (change.kind == Change::Kind::kGrow) grow(reply.parts[change.part], change.text);
+    const std::vector<Json> logprobs = take_logprobs(reply, update);
+    for (size_t i = 0; i < update.changes.size(); ++i) {
+      const Change& change = update.changes[i];
+      const Part& part = reply.parts[change.part];
+      if (change.kind == Change::Kind::kOpen && !opens_late(part)) open(part);
+      if (change.kind == Change::Kind::kGrow && !opens_late(part)) grow(part, change.text, logprobs[i]);
       if (change.kind == Change::Kind::kClose) close(reply, change.part);
     }
     return std::exchange(pending_, {});
@@ -101,10 +124,12 @@ class ResponseWriter final : public ReplyWriter {
     return response_event("failed");
   }
 
+  void note(const Replies& replies, const chat::Update& update) override { take_logprobs(replies[0], update); }
+
   Json whole(const Replies& replies) override {
     const Reply& reply = replies[0];
     for (size_t index = 0; index < reply.parts.size(); ++index) {
-      items_.push_back(empty_item(reply.parts[index]));
+      items_.push_back(opening_item(reply.parts[index]));
       fill_item(reply, index);
     }
     conclude(replies);
@@ -112,25 +137,36 @@ class ResponseWriter final : public ReplyWriter {
   }
 
  private:
-  Origin origin_of(const Part& call) const {
-    const auto found = origins_.find(call.name);
-    return found == origins_.end() ? Origin{call.name} : found->second;
+  // Keeps the log-probabilities of the text that `update` adds, and returns them for each of its changes.
+  std::vector<Json> take_logprobs(const Reply& reply, const chat::Update& update) {
+    logprobs_.resize(reply.parts.size(), Json::array());
+    if (!text_logprobs_) return std::vector<Json>(update.changes.size(), Json::array());
+    std::vector<Json> added = text_logprobs_->take(reply, update);
+    for (size_t i = 0; i < added.size(); ++i) {
+      Json& of_part = logprobs_[update.changes[i].part];
+      of_part.insert(of_part.end(), added[i].begin(), added[i].end());
+    }
+    return added;
   }
 
-  Json empty_item(const Part& part) const {
-    const auto item = [](std::string_view type, std::string_view id_prefix, const Json& members) {
-      Json result = {{"type", type}, {"id", chat::random_id(id_prefix)}, {"status", "in_progress"}};
-      result.update(members);
-      return result;
-    };
+  // A built-in tool's item has no form without arguments, so it opens only when its call is whole.
+  bool opens_late(const Part& part) const {
+    return part.kind == Part::Kind::kCall && origin_of(part, origins_).built_in != nullptr;
+  }
+
+  Json opening_item(const Part& part) const {
     const Json none = Json::array();
-    if (part.kind == Part::Kind::kReasoning) return item("reasoning", "rs_", {{"summary", none}, {"content", none}});
-    if (part.kind == Part::Kind::kText) return item("message", "msg_", {{"role", "assistant"}, {"content", none}});
-    const Origin origin = origin_of(part);
-    Json call = {
-        {"call_id", chat::random_id("call_")}, {"name", origin.name}, {origin.custom ? "input" : "arguments", ""}};
+    if (part.kind == Part::Kind::kReasoning)
+      return new_item("reasoning", "rs_", {{"summary", none}, {"content", none}});
+    if (part.kind == Part::Kind::kText) return new_item("message", "msg_", {{"role", "assistant"}, {"content", none}});
+    const ToolOrigin origin = origin_of(part, origins_);
+    if (origin.built_in) {
+      if (Json item = built_in_item(*origin.built_in, part); !item.is_null()) return item;
+    }
+    Json call = {{"name", origin.built_in ? part.name : origin.name}, {origin.custom ? "input" : "arguments", ""}};
     if (!origin.space.empty()) call["namespace"] = origin.space;
-    return origin.custom ? item("custom_tool_call", "ctc_", call) : item("function_call", "fc_", call);
+    return origin.custom ? new_call_item("custom_tool_call", "ctc_", call)
+                         : new_call_item("function_call", "fc_", call);
   }
 
   void fill_item(const Reply& reply, size_t index) {
@@ -140,44 +176,45 @@ class ResponseWriter final : public ReplyWriter {
     const bool last = reply.finish && index + 1 == reply.parts.size();
     const bool cut = is_call ? part.broken : last && reply.ending() == Reply::Ending::kLength;
     item["status"] = cut ? "incomplete" : "completed";
-    if (!is_call) {
-      item["content"].push_back(describe_content(part, part.text));
-    } else if (origin_of(part).custom) {
-      item["input"] = custom_input(part);
-    } else {
-      item["arguments"] = part.text;
-    }
+    if (!is_call) item["content"].push_back(describe_content(part, part.text, logprobs_[index]));
+    if (item["type"] == "custom_tool_call") item["input"] = custom_input(part);
+    if (item["type"] == "function_call") item["arguments"] = part.text;
   }
 
   void open(const Part& part) {
-    items_.push_back(empty_item(part));
+    items_.push_back(opening_item(part));
     item_event("output_item.added", {{"item", items_.back()}});
-    if (part.kind != Part::Kind::kCall) content_event("content_part.added", {{"part", describe_content(part, "")}});
+    if (part.kind == Part::Kind::kCall) return;
+    content_event("content_part.added", {{"part", describe_content(part, "", Json::array())}});
   }
 
   // A custom tool's input is inside its arguments, so it is sent once they are whole.
-  void grow(const Part& part, const std::string& text) {
+  void grow(const Part& part, const std::string& text, const Json& logprobs) {
     if (part.kind == Part::Kind::kReasoning) {
       content_event("reasoning_text.delta", {{"delta", text}});
     } else if (part.kind == Part::Kind::kText) {
-      content_event("output_text.delta", {{"delta", text}, {"logprobs", Json::array()}});
-    } else if (!origin_of(part).custom) {
+      content_event("output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
+    } else if (items_.back()["type"] == "function_call") {
       item_event("function_call_arguments.delta", {{"delta", text}});
     }
   }
 
   void close(const Reply& reply, size_t index) {
     const Part& part = reply.parts[index];
+    if (opens_late(part)) {
+      open(part);
+      grow(part, part.text, Json::array());
+    }
     fill_item(reply, index);
     const Json& item = items_[index];
     if (part.kind == Part::Kind::kReasoning) {
       content_event("reasoning_text.done", {{"text", part.text}});
     } else if (part.kind == Part::Kind::kText) {
-      content_event("output_text.done", {{"text", part.text}, {"logprobs", Json::array()}});
-    } else if (item.contains("input")) {
+      content_event("output_text.done", {{"text", part.text}, {"logprobs", logprobs_[index]}});
+    } else if (item["type"] == "custom_tool_call") {
       item_event("custom_tool_call_input.delta", {{"delta", item["input"]}});
       item_event("custom_tool_call_input.done", {{"input", item["input"]}});
-    } else {
+    } else if (item["type"] == "function_call") {
       item_event("function_call_arguments.done", {{"name", item["name"]}, {"arguments", part.text}});
     }
     if (part.kind != Part::Kind::kCall) content_event("content_part.done", {{"part", item["content"].front()}});
@@ -213,7 +250,9 @@ class ResponseWriter final : public ReplyWriter {
     item_event(type, std::move(members));
   }
 
-  std::map<std::string, Origin> origins_;
+  ToolOrigins origins_;
+  std::optional<TextLogprobs> text_logprobs_;  // set if they are asked for
+  std::vector<Json> logprobs_;                 // an array for each part
   Json response_;
   Json::array_t items_;
   std::string pending_;
@@ -224,11 +263,15 @@ class ResponseWriter final : public ReplyWriter {
 
 void create_response(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    const EngineInfo& info = call.engine.info();
-    ResponsesRequest request = read_responses_request(body, info.vocabulary);
-    return {std::make_unique<ResponseWriter>(info.model_name, body, std::move(request.origins)),
-            request.chat.options.stream, call.preparer.chat(std::move(request.chat))};
+    ResponsesRequest request = read_responses_request(body, call.vocabulary);
+    truncate_if_asked(call, request.chat);
+    return {std::make_unique<ResponseWriter>(call.engine, body, request), request.chat.options.stream,
+            call.preparer.chat(std::move(request.chat))};
   });
+}
+
+void count_response_tokens(const Call& call) {
+  send_input_tokens(call, [&](const Json& body) { return read_responses_request(body, call.vocabulary).chat; });
 }
 
 }  // namespace moraine::api

@@ -1,5 +1,8 @@
 #include "app/api/responses_request.h"
 
+#include <algorithm>
+
+#include "app/api/client_tools.h"
 #include "app/api/openai_request.h"
 
 namespace moraine::api {
@@ -7,152 +10,163 @@ namespace {
 
 using chat::Message;
 using chat::Role;
-using Origin = ResponsesRequest::Origin;
 
-Json make_custom_tool(const Field& field) {
-  Json input = {{"type", "string"}, {"description", "The tool's whole input, as plain text."}};
-  if (const Field format = field["format"]; format["definition"]) {
-    input["description"] = fmt::format("The tool's whole input, as plain text that follows this {} grammar:\n{}",
-                                       format["syntax"].text(), format["definition"].text());
-  }
-  const Json parameters = {{"type", "object"},
-                           {"properties", {{ResponsesRequest::kCustomInput, std::move(input)}}},
-                           {"required", Json::array({ResponsesRequest::kCustomInput})}};
-  return make_tool(field, Field(parameters));
+std::string type_of(const Field& item) { return item["type"] ? item["type"].text() : "message"; }
+
+void declare_all(const Field& tools, Toolbox& toolbox) {
+  for (const Field& tool : tools.items_or_none(kMostItems)) toolbox.declare_responses_tool(tool);
 }
 
-// Functions, custom tools and the members of namespaces, as the one list of functions that templates know. Hosted
-// tools, such as web_search, are left out: nothing here could run them.
-class Toolbox {
+void update_tools(const Field& update, Toolbox& toolbox) {
+  if (update["replace"]) toolbox.withdraw_all();
+  for (const Field& reference : update["remove"].items_or_none(kMostItems)) toolbox.withdraw(reference);
+  for (const Field& entry : (update["replace"] | update["add"]).items_or_none(kMostItems)) {
+    if (entry["reference"]) {
+      toolbox.offer(entry["reference"]);
+    } else {
+      toolbox.declare_responses_tool(entry["definition"]);
+    }
+  }
+}
+
+void read_text_format(const Field& text, chat::Options& options) {
+  if (const Field format = text["format"]) options.format = read_openai_format(format, format);
+}
+
+// Some items change the request's settings from their place on, so the last of them holds for the reply.
+void apply_settings(const Field& item, Toolbox& toolbox, chat::Request& request) {
+  const std::string type = type_of(item);
+  if (type == "additional_tools" || type == "tool_search_output") declare_all(item["tools"], toolbox);
+  if (type != "configuration_update") return;
+  update_tools(item["tools"], toolbox);
+  read_text_format(item["text"], request.options);
+  if (const Field effort = item["reasoning"]["effort"]) read_effort(effort, request.conversation.thinking = {});
+}
+
+// Whether the item holds nothing for the model to read: it has only settings, or records a hosted tool's work.
+bool is_silent(const std::string& type) {
+  const bool has_settings =
+      type == "additional_tools" || type == "configuration_update" || type == "reasoning_deadline";
+  return has_settings || type.ends_with("_call") || type.ends_with("_output") || type.starts_with("mcp_") ||
+         type == "program";
+}
+
+// Makes messages of the input's items.
+class Transcript {
  public:
-  explicit Toolbox(const Field& field) {
-    for (const Field& tool : field.items_or_none(kMostItems)) {
-      if (tool["type"].text() == "namespace") {
-        add_namespace(tool);
-      } else {
-        add(tool, "", "");
-      }
-    }
-    // A member keeps its own name unless another tool has it too.
-    std::map<std::string_view, int> uses;
-    for (const Origin& origin : origins_) ++uses[origin.name];
-    for (size_t i = 0; i < origins_.size(); ++i) {
-      const auto& [name, space, custom] = origins_[i];
-      if (space.empty() || uses[name] == 1) continue;
-      const std::string qualified = fmt::format("{}{}{}", space, space.ends_with('_') ? "" : "__", name);
-      tools_[i]["function"]["name"] = qualified_[{space, name}] = qualified;
-    }
-  }
+  // `toolbox` has all of the request's tools.
+  Transcript(const Toolbox& toolbox, std::vector<Message>& messages) : toolbox_(toolbox), messages_(messages) {}
 
-  // The model's name for the tool that a replayed call names.
-  std::string name_of(const Field& call) const {
-    const auto found = qualified_.find({call["namespace"].text_or_empty(), call["name"].text()});
-    return found == qualified_.end() ? call["name"].text() : found->second;
-  }
-
-  void move_to(ResponsesRequest& request) {
-    for (size_t i = 0; i < origins_.size(); ++i) {
-      request.origins.emplace(tools_[i]["function"]["name"].get<std::string>(), std::move(origins_[i]));
+  void read(const Field& item) {
+    const std::string type = type_of(item);
+    if (type == "message") {
+      read_message(item);
+    } else if (type == "reasoning") {
+      read_reasoning(item);
+    } else if (type == "current_time_reminder") {
+      messages_.push_back({Role::kSystem, fmt::format("The current time is {}.", item["current_time"].text())});
+    } else if (type == "function_call") {
+      add_call(item, read_arguments(item["arguments"]));
+    } else if (type == "custom_tool_call") {
+      const std::string& input = item["input"].text();
+      add_call(item, {{kCustomInput, input}});
+    } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+      add_result(item, read_text(item["output"]));
+    } else if (const ClientTool* tool = find_client_tool_of_item(type); tool && runs_on_client(item)) {
+      if (type == tool->output_type) return add_result(item, tool->read_output(item));
+      add_call(item, tool->read_call(item));
+    } else if (!is_silent(type)) {
+      item["type"].expected("a message, reasoning, a tool's call or its output, as nothing is stored between requests");
     }
-    request.chat.conversation.tools = std::move(tools_);
   }
 
  private:
-  void add(const Field& tool, const std::string& space, const std::string& preface) {
-    const bool custom = tool["type"].text() == "custom";
-    if (!custom && !tool["type"].is("function")) return;
-    Json& added = tools_.emplace_back(custom ? make_custom_tool(tool) : make_tool(tool, tool["parameters"]));
-    if (!preface.empty()) added["function"]["description"] = preface + tool["description"].text_or_empty();
-    origins_.push_back({tool["name"].text(), space, custom});
+  // A reply's reasoning, text and calls come back as items of their own, and are one message to a template.
+  Message& assistant_turn() {
+    if (messages_.empty() || messages_.back().role != Role::kAssistant) messages_.push_back({Role::kAssistant});
+    return messages_.back();
   }
 
-  // Its description is given once, with its first member.
-  void add_namespace(const Field& field) {
-    const std::string& space = read_name(field["name"]);
-    std::string description = field["description"].text_or_empty();
-    for (const Field& member : field["tools"].items(kMostItems)) {
-      add(member, space, fmt::format("[{}{}{}] ", space, description.empty() ? "" : ": ", description));
-      description.clear();
+  void read_message(const Field& item) {
+    Message message{read_role(item["role"]), read_text(item["content"])};
+    if (message.role != Role::kAssistant) return messages_.push_back(std::move(message));
+    chat::append_paragraph(assistant_turn().content, message.content);
+  }
+
+  void read_reasoning(const Field& item) {
+    const Field parts = item["content"].json().empty() ? item["summary"] : item["content"];
+    const std::string reasoning = parts ? read_text(parts) : "";
+    if (!reasoning.empty()) chat::append_paragraph(assistant_turn().reasoning, reasoning);
+  }
+
+  void add_call(const Field& item, Json arguments) {
+    const std::string& call_id = item["call_id"].text();
+    std::string name = toolbox_.name_of(item);
+    if (item["id"]) call_ids_[item["id"].text()] = call_id;
+    assistant_turn().calls.push_back({call_id, std::move(name), std::move(arguments)});
+  }
+
+  // local_shell's output has no call_id. Its id is the call's id or the call's call_id, as the client chose.
+  void add_result(const Field& item, std::string text) {
+    Message result{Role::kTool, std::move(text)};
+    result.call_id = item["call_id"].text_or_empty();
+    if (result.call_id.empty() && type_of(item) == "local_shell_call_output") {
+      const auto known = call_ids_.find(item["id"].text());
+      result.call_id = known == call_ids_.end() ? item["id"].text() : known->second;
     }
+    messages_.push_back(std::move(result));
   }
 
-  Json tools_ = Json::array();
-  std::vector<Origin> origins_;
-  std::map<std::pair<std::string, std::string>, std::string> qualified_;
+  const Toolbox& toolbox_;
+  std::vector<Message>& messages_;
+  std::map<std::string, std::string> call_ids_;  // by the id of each call's item
 };
 
-// A reply's reasoning, text and calls come back as items of their own, and are one message to a template.
-Message& assistant_turn(std::vector<Message>& messages) {
-  if (messages.empty() || messages.back().role != Role::kAssistant) messages.push_back({Role::kAssistant});
-  return messages.back();
-}
-
-std::string read_reasoning(const Field& item) {
-  const Field parts = item["content"].json().empty() ? item["summary"] : item["content"];
-  return parts ? read_text(parts) : "";
-}
-
-void read_item(const Field& item, const Toolbox& toolbox, std::vector<Message>& messages) {
-  const std::string type = item["type"] ? item["type"].text() : "message";
-  if (type == "message") {
-    Message message{read_role(item["role"]), read_text(item["content"])};
-    if (message.role != Role::kAssistant) return messages.push_back(std::move(message));
-    chat::append_paragraph(assistant_turn(messages).content, message.content);
-  } else if (type == "reasoning") {
-    const std::string reasoning = read_reasoning(item);
-    if (!reasoning.empty()) chat::append_paragraph(assistant_turn(messages).reasoning, reasoning);
-  } else if (type == "function_call" || type == "custom_tool_call") {
-    Json arguments = type == "function_call" ? read_arguments(item["arguments"])
-                                             : Json{{ResponsesRequest::kCustomInput, item["input"].text()}};
-    assistant_turn(messages).calls.push_back({item["call_id"].text(), toolbox.name_of(item), std::move(arguments)});
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = Role::kTool, .content = read_text(item["output"]), .call_id = item["call_id"].text()});
-  } else if (!type.ends_with("_call") && !type.ends_with("_output")) {  // Those were hosted tools' work.
-    item["type"].expected("a message, reasoning, a tool's call or its output, as nothing is stored between requests");
-  }
-}
-
-std::vector<Message> read_messages(const Field& body, const Toolbox& toolbox) {
-  std::vector<Message> messages;
+void read_input(const Field& body, Toolbox& toolbox, chat::Request& request) {
+  std::vector<Message>& messages = request.conversation.messages;
   if (std::string instructions = body["instructions"].text_or_empty(); !instructions.empty()) {
     messages.push_back({Role::kSystem, std::move(instructions)});
   }
   const Field input = body["input"];
-  if (input.json().is_string()) {
-    messages.push_back({Role::kUser, input.text()});
-  } else if (input.json().is_array()) {
-    for (const Field& item : input.items(kMostItems)) read_item(item, toolbox, messages);
-  }
-  if (messages.empty() || !(input.json().is_string() || input.json().is_array())) {
-    input.expected("a string, or an array with at least one message");
-  }
-  return messages;
+  if (input.json().is_string()) return messages.push_back({Role::kUser, input.text()});
+  if (input && !input.json().is_array()) input.expected("a string or an array of items");
+
+  const std::vector<Field> items = input.items_or_none(kMostItems);
+  for (const Field& item : items) apply_settings(item, toolbox, request);
+  Transcript transcript(toolbox, messages);
+  for (const Field& item : items) transcript.read(item);
+  if (messages.empty()) input.expected("a string, or an array with at least one message");
+}
+
+void read_responses_logprobs(const Field& body, GenerationRequest& generation) {
+  const int alternatives = body["top_logprobs"] ? body["top_logprobs"].integer(0, kMostLogprobs) : 0;
+  const bool included = std::ranges::any_of(body["include"].items_or_none(kMostItems),
+                                            [](const Field& each) { return each.is("message.output_text.logprobs"); });
+  if (alternatives > 0 || included || body["logprobs"].boolean_or(false)) generation.top_logprobs = alternatives;
 }
 
 }  // namespace
 
-ResponsesRequest read_responses_request(const Json& json, int vocabulary) {
+ResponsesRequest read_responses_request(const Json& json, const Vocabulary& vocabulary) {
   const Field body(json);
-  for (const Field& stored : {body["previous_response_id"], body["conversation"], body["prompt"]}) {
-    if (stored) stored.reject("is not supported, as nothing is stored between requests: send all of the input");
-  }
-  refuse_unsupported(body, {"background"});
+  chat::Request request;
+  request.field = "input";
+  request.options = read_options(body, kResponses, vocabulary);
+  read_responses_logprobs(body, request.options.generation);
+  read_text_format(body["text"], request.options);
+  read_template_settings(body, request.conversation);
 
-  ResponsesRequest request{{.options = {read_sampling(body, vocabulary)}, .field = "input"}};
-  chat::Options& options = request.chat.options;
-  if (const Field field = body["max_output_tokens"]) options.generation.max_tokens = field.count(0);
-  options.generation.stop = read_stop(body["stop"]);
-  options.format = read_openai_format(body["text"]["format"], body["text"]["format"]);
-  options.stream = body["stream"].boolean_or(false);
+  const Field truncation = body["truncation"];
+  request.may_truncate = truncation.is("auto");
+  if (truncation && !request.may_truncate && !truncation.is("disabled")) truncation.expected("'auto' or 'disabled'");
 
-  chat::Conversation& conversation = request.chat.conversation;
-  Toolbox toolbox(body["tools"]);
-  conversation.messages = read_messages(body, toolbox);
-  toolbox.move_to(request);
-  read_openai_tool_choice(body, request.chat);
-  read_effort(body["reasoning"]["effort"], conversation.thinking);
-  if (const Field field = body["chat_template_kwargs"]) conversation.variables = field.object();
-  return request;
+  Toolbox toolbox;
+  declare_all(body["tools"], toolbox);
+  read_input(body, toolbox, request);
+  request.tool_choice = read_openai_tool_choice(body["tool_choice"], toolbox);
+  request.tool_choice.parallel = body["parallel_tool_calls"].boolean_or(true);
+  request.conversation.tools = toolbox.definitions();
+  return {std::move(request), toolbox.origins()};
 }
 
 }  // namespace moraine::api

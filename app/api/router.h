@@ -24,7 +24,9 @@ class Router {
   void dispatch(http::Exchange& exchange, std::string& log_note) const;
 
   Config::Server settings_;
-  std::unique_ptr<const chat::Preparer> preparer_;  // set before `engine_`
+  // These two are set before `engine_`.
+  std::unique_ptr<const chat::Preparer> preparer_;
+  Vocabulary vocabulary_;
   std::atomic<Engine*> engine_ = nullptr;
 };
 

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "app/api/failure.h"
+#include "app/api/vocabulary.h"
 #include "app/http/exchange.h"
 
 namespace moraine {
@@ -24,6 +25,7 @@ struct Call {
   http::Exchange& exchange;
   Engine& engine;
   const chat::Preparer& preparer;
+  const Vocabulary& vocabulary;
   Clock::duration heartbeat;
   std::string_view path_tail;  // what follows the route's prefix, if it has one
   std::string& log_note;       // ends the request's line in the log
@@ -41,10 +43,12 @@ void get_metrics(const Call& call);
 // openai.cpp
 void create_completion(const Call& call);
 void create_chat_completion(const Call& call);
+void count_chat_tokens(const Call& call);
 std::string openai_error(const Failure& failure);
 
 // responses.cpp
 void create_response(const Call& call);
+void count_response_tokens(const Call& call);
 
 // anthropic.cpp
 void create_message(const Call& call);
@@ -68,6 +72,10 @@ void ollama_tags(const Call& call);
 void ollama_show(const Call& call);
 void ollama_running(const Call& call);
 void ollama_version(const Call& call);
+void ollama_pull(const Call& call);
+
+// llama_completion.cpp
+void llama_completion(const Call& call);
 
 // llama_server.cpp
 void tokenize(const Call& call);

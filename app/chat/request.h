@@ -32,6 +32,7 @@ struct Request {
   Conversation conversation;
   ToolChoice tool_choice;
   std::string field = "messages";  // the request's name for the conversation
+  bool may_truncate = false;       // the client asked that old messages be dropped if the prompt is too long
 };
 
 }  // namespace moraine::chat

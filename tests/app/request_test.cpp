@@ -13,7 +13,8 @@ namespace {
 using testing::ElementsAre;
 using testing::Pair;
 
-constexpr int kVocabulary = 100;
+// A token a byte.
+const Vocabulary kVocabulary{100, [](std::string_view text) { return std::vector<TokenId>(text.begin(), text.end()); }};
 
 // A valid body for both routes, with `members` laid over it.
 Json body(std::string_view members) {
@@ -24,7 +25,7 @@ Json body(std::string_view members) {
 
 CompletionRequest completion(std::string_view members) { return read_completion_request(body(members), kVocabulary); }
 
-chat::Request ask(std::string_view members) { return read_chat_request(body(members), kVocabulary); }
+chat::Request ask(std::string_view members) { return read_chat_request(body(members), kVocabulary).chat; }
 
 Json variables_of(const chat::Request& request) { return chat::template_input(request.conversation, {}); }
 
@@ -35,10 +36,47 @@ TEST(OpenAiRequestTest, ReadsSampling) {
       "frequency_penalty": 1, "presence_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {"3": -100},
       "stop": "END", "ignore_eos": true, "max_tokens": 5, "max_completion_tokens": 6.0, "unknown": [])")
                                         .options.generation;
-  EXPECT_THAT(request.sampling, testing::FieldsAre(0.5, 7, 0.25, 0.125, 1, -1, 1.5, 64, 9, ElementsAre(Pair(3, -100))));
+  const Sampling& sampling = request.sampling;
+  EXPECT_EQ(std::tie(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
+            std::tuple(0.5, 7, 0.25, 0.125));
+  EXPECT_EQ(std::tie(sampling.frequency_penalty, sampling.presence_penalty, sampling.repeat_penalty),
+            std::tuple(1, -1, 1.5));
+  EXPECT_EQ(sampling.repeat_window, 64);
+  EXPECT_EQ(sampling.seed, 9);
+  EXPECT_THAT(sampling.logit_bias, ElementsAre(Pair(3, -100)));
   EXPECT_THAT(request.stop, ElementsAre("END"));
   EXPECT_TRUE(request.ignore_eos);
   EXPECT_EQ(request.max_tokens, 6);
+}
+
+TEST(OpenAiRequestTest, ReadsOtherServersSamplers) {
+  const GenerationRequest request = ask(R"("typical_p": 0.5, "top_n_sigma": 2, "xtc_probability": 0.25,
+      "xtc_threshold": 0.125, "mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5, "dry_multiplier": 0.75,
+      "dry_base": 2, "dry_allowed_length": 3, "dry_penalty_last_n": -1, "dry_sequence_breakers": ["a", ""],
+      "logit_bias": [[1, 2.5], ["AB", -1], [4, false]], "allowed_token_ids": [7, 5, 7], "stop_token_ids": [9],
+      "min_tokens": 3, "n_probs": 4, "cache_prompt": false)")
+                                        .options.generation;
+  const Sampling& sampling = request.sampling;
+  EXPECT_EQ(sampling.typical_p, 0.5);
+  EXPECT_EQ(sampling.top_n_sigma, 2);
+  EXPECT_THAT(sampling.xtc, testing::FieldsAre(0.25, 0.125));
+  EXPECT_THAT(sampling.mirostat, testing::FieldsAre(2, 3, 0.5));
+  EXPECT_THAT(sampling.dry, testing::FieldsAre(0.75, 2, 3, -1, ElementsAre("a")));
+  EXPECT_THAT(sampling.logit_bias, ElementsAre(Pair(1, 2.5), Pair('A', -1), Pair('B', -1)));
+  EXPECT_THAT(sampling.banned_tokens, ElementsAre(4));
+  EXPECT_THAT(sampling.allowed_tokens, ElementsAre(5, 7));
+  EXPECT_THAT(request.stop_tokens, ElementsAre(9));
+  EXPECT_EQ(request.min_tokens, 3);
+  EXPECT_EQ(request.top_logprobs, 4);
+  EXPECT_FALSE(request.uses_cache);
+}
+
+TEST(OpenAiRequestTest, NoLimitUnderOneNameLeavesTheLimitUnderAnother) {
+  const auto limit = [](std::string_view members) { return completion(members).options.generation.max_tokens; };
+  EXPECT_EQ(limit(R"("max_tokens": -1)"), INT32_MAX);
+  EXPECT_EQ(limit(R"("max_tokens": 5, "n_predict": -1)"), 5);
+  EXPECT_EQ(limit(R"("max_tokens": -1, "n_predict": 3)"), 3);
+  EXPECT_EQ(limit(R"("max_tokens": 5, "n_predict": 3)"), 3);
 }
 
 TEST(OpenAiRequestTest, NullAndCustomaryValuesMeanTheDefault) {
@@ -92,7 +130,14 @@ TEST(OpenAiRequestTest, AMistakeNamesItsField) {
   for (const auto& [path, members] : std::vector<std::pair<std::string, std::string>>{
            {"temperature", R"("temperature": "hot")"},
            {"top_p", R"("top_p": 1.5)"},
-           {"max_tokens", R"("max_tokens": -1)"},
+           {"max_tokens", R"("max_tokens": -2)"},
+           {"mirostat", R"("mirostat": 3)"},
+           {"stop_token_ids", R"("stop_token_ids": [100])"},
+           {"min_tokens", R"("min_tokens": 1, "stop": "a")"},
+           {"logit_bias[0]", R"("logit_bias": [[1]])"},
+           {"logit_bias[0][0]", R"("logit_bias": [[100, 1]])"},
+           {"logit_bias[0][1]", R"("logit_bias": [[1, true]])"},
+           {"functions", R"("functions": [{"name": "f"}], "tools": [{"function": {"name": "g"}}])"},
            {"max_tokens", R"("max_tokens": 1.5)"},
            {"n", R"("n": 1000000)"},
            {"seed", R"("seed": 1e30)"},
@@ -147,27 +192,48 @@ TEST(OpenAiRequestTest, AnyValueInAnyPlaceIsReadOrBlamed) {
       "stop": ["a"], "logit_bias": {"1": 1}, "logprobs": true, "top_logprobs": 1, "max_tokens": 1, "echo": false,
       "stream_options": {"include_usage": true}, "modalities": ["text"], "reasoning": {"effort": "low"},
       "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}, "strict": true}},
-      "tools": [{"function": {"name": "f"}}], "chat_template_kwargs": {"a": 1},
+      "tools": [{"function": {"name": "f"}},
+                {"type": "custom", "custom": {"name": "c", "format": {"grammar": {"syntax": "s", "definition": "d"}}}}],
+      "chat_template_kwargs": {"a": 1}, "documents": [{"text": "d"}], "dry_sequence_breakers": ["a"], "dry_base": 2,
+      "stop_token_ids": [1], "allowed_token_ids": [1], "samplers": "edskypmxt", "lora": [], "n_probs": 1,
       "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "f"}}]}},
       "messages": [{"role": "assistant", "name": "n", "content": [{"type": "text", "text": "t"}],
-                    "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+                    "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}},
+                                   {"id": "2", "type": "custom", "custom": {"name": "c", "input": "t"}}],
+                    "function_call": {"name": "f", "arguments": "{}"}},
                    {"role": "tool", "tool_call_id": "1", "content": "r"}])");
   expect_read_or_blamed(sample, [](const Json& json) {
     read_completion_request(json, kVocabulary);
-    return read_chat_request(json, kVocabulary);
+    return read_chat_request(json, kVocabulary).chat;
   });
 }
 
 TEST(ResponsesRequestTest, AnyValueInAnyPlaceIsReadOrBlamed) {
   const Json sample = Json::parse(R"({"instructions": "i", "max_output_tokens": 1, "reasoning": {"effort": "low"},
       "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}}, "tool_choice": {"name": "f"},
-      "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}},
+      "logit_bias": [[1, 1], ["A", false]], "truncation": "auto", "top_logprobs": 1, "include": ["x"],
+      "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}}, {"type": "apply_patch"},
+                {"type": "shell", "environment": {"type": "local", "skills": [{"name": "n", "path": "p", "description": "d"}]}},
+                {"type": "tool_search", "execution": "client", "description": "d", "parameters": {"type": "object"}},
                 {"type": "custom", "name": "c", "format": {"syntax": "lark", "definition": "d"}},
                 {"type": "namespace", "name": "s", "description": "d", "tools": [{"type": "function", "name": "f"}]}],
       "input": [{"role": "user", "content": [{"type": "input_text", "text": "t"}]},
                 {"type": "reasoning", "summary": [{"type": "summary_text", "text": "t"}]},
                 {"type": "function_call", "call_id": "1", "namespace": "s", "name": "f", "arguments": "{}"},
                 {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "t"},
+                {"type": "shell_call", "call_id": "3", "action": {"commands": ["c"]}},
+                {"type": "shell_call_output", "call_id": "3",
+                 "output": [{"stdout": "o", "stderr": "e", "outcome": {"type": "exit", "exit_code": 1}}]},
+                {"type": "local_shell_call", "id": "i", "call_id": "4", "action": {"type": "exec", "command": ["c"]}},
+                {"type": "local_shell_call_output", "id": "i", "output": "o"},
+                {"type": "apply_patch_call", "call_id": "5", "operation": {"type": "delete_file", "path": "p"}},
+                {"type": "apply_patch_call_output", "call_id": "5", "status": "failed", "output": "o"},
+                {"type": "tool_search_output", "execution": "client", "tools": [{"type": "function", "name": "g"}]},
+                {"type": "additional_tools", "tools": [{"type": "local_shell"}]},
+                {"type": "current_time_reminder", "current_time": "t"},
+                {"type": "configuration_update", "reasoning": {"effort": "high"}, "text": {"format": {"type": "text"}},
+                 "tools": {"remove": [{"type": "namespace", "name": "s"}],
+                           "add": [{"reference": {"type": "shell"}}, {"definition": {"type": "function", "name": "h"}}]}},
                 {"type": "function_call_output", "call_id": "1", "output": "r"}]})");
   expect_read_or_blamed(sample, [](const Json& json) { return read_responses_request(json, kVocabulary).chat; });
 }
@@ -176,7 +242,8 @@ TEST(AnthropicRequestTest, AnyValueInAnyPlaceIsReadOrBlamed) {
   const Json sample = Json::parse(R"({"max_tokens": 1, "system": [{"type": "text", "text": "s"}],
       "stop_sequences": ["a"], "thinking": {"type": "adaptive"}, "tool_choice": {"type": "tool", "name": "f"},
       "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"type": "object"}}},
-      "tools": [{"name": "f", "description": "d", "input_schema": {"type": "object"}}],
+      "tools": [{"name": "f", "description": "d", "input_schema": {"type": "object"}},
+                {"type": "bash_20250124", "name": "bash", "input_examples": [{"command": "c"}]}],
       "messages": [{"role": "assistant", "content": [{"type": "thinking", "thinking": "t"},
                                                      {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
                    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "is_error": true,

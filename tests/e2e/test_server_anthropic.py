@@ -147,7 +147,7 @@ def test_models(client):
 
 def test_errors(client, create):
     with pytest.raises(anthropic.BadRequestError, match="max_tokens") as refusal:
-        create("hello", max_tokens=-1)
+        create("hello", max_tokens=-2)
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(anthropic.NotFoundError) as refusal:
         client.messages.batches.list()

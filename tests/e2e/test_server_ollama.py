@@ -106,5 +106,5 @@ def test_errors(client):
     assert refusal.value.status_code == 400
     with pytest.raises(ollama.ResponseError, match="suffix"):
         client.generate("any", "Hi", suffix="end")
-    with pytest.raises(ollama.ResponseError, match="no route"):
-        client.pull("any")
+    with pytest.raises(ollama.ResponseError, match="`moraine pull hf:org/repo:Q8_0`"):
+        client.pull("hf.co/org/repo:Q8_0")

@@ -141,6 +141,41 @@ def test_a_cut_answer_is_incomplete(create):
         assert (response.output[0].status, response.output_text) == ("incomplete", "Hello there,")
 
 
+@pytest.mark.parametrize(
+    ("script", "fields", "tokens"),
+    [
+        ("think", {}, ["It is", " sunny."]),
+        ("call", {"tools": TOOLS}, ["Checking."]),
+        ("count", {"stop": [" TWO FOUR"]}, ["ONE", " TWO", " THREE"]),
+        ("count", {"stop": ["O THREE"]}, ["ONE", " TWO"]),
+        ("emoji", {}, ["Smile ", r"bytes:\xf0\x9f", r"bytes:\x98\x80"]),
+    ],
+)
+def test_logprobs_are_those_of_the_answers_tokens(agent, script, fields, tokens):
+    body = {"input": "Hi", "top_logprobs": 2, **agent.play(script), **fields}
+    response = agent.server.post("/v1/responses", body).json()
+    Response.model_validate(response)
+    (entries,) = [item["content"][0]["logprobs"] for item in response["output"] if item["type"] == "message"]
+    assert [entry["token"] for entry in entries] == tokens
+
+    body = {"messages": HI, "logprobs": True, "top_logprobs": 2, **agent.play(script)}
+    in_chat = agent.server.post("/v1/chat/completions", body).json()["choices"][0]["logprobs"]["content"]
+    assert entries == [entry for entry in in_chat if entry["token"] in tokens]
+
+    body = {"input": "Hi", "top_logprobs": 2, "stream": True, **agent.play(script), **fields}
+    events = stream_events(agent.server.post("/v1/responses", body).body)
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    assert [entry for event in deltas for entry in event["logprobs"]] == entries
+
+
+def test_include_asks_for_logprobs(create):
+    def logprobs(**fields):
+        return create("hello", **fields).output[0].content[0].logprobs
+
+    assert logprobs(top_logprobs=0) == []
+    assert [entry.top_logprobs for entry in logprobs(include=["message.output_text.logprobs"])] == [[]] * 3
+
+
 def test_structured_output(responses):
     response = responses.parse(model="any", input="Hi", text_format=Place, reasoning={"effort": "none"})
     assert isinstance(response.output_parsed, Place)

@@ -67,16 +67,40 @@ def random_chat(rng, agent):
         ignore_eos=rng.random() < 0.2,
         **agent.play(rng.choice(list(AGENT_SCRIPTS))),
     )
+    choices = {"n": 3 if protocol == "chat" else 1}
     body |= rng.choice(
-        [{}, {}, STRUCTURED[protocol], {"tool_choice": REQUIRED[protocol]} if tools else {}, {"n": 3}]
+        [{}, {}, STRUCTURED[protocol], {"tool_choice": REQUIRED[protocol]} if tools else {}, choices]
     )
     return PATHS[protocol], body
+
+
+SAMPLERS = [
+    {"mirostat": 1, "mirostat_tau": 3, "mirostat_eta": 0.5, "n_probs": 2},
+    {"typical_p": 0.5, "top_n_sigma": 1, "xtc_probability": 0.5, "xtc_threshold": 0.1},
+    {"dry_multiplier": 1, "dry_allowed_length": 1, "dry_penalty_last_n": -1, "dry_sequence_breakers": ["ab"]},
+    {
+        "logit_bias": [[1, False], ["a", 1]],
+        "allowed_token_ids": [1, 2],
+        "stop_token_ids": [2],
+        "min_tokens": 2,
+    },
+]
 
 
 def random_request(rng, agent):
     text = random_text(rng)
     others = [
         (COMPLETIONS, {"prompt": [text, [1, 2]], "logprobs": 3, "stream": rng.random() < 0.5}),
+        (
+            "/completion",
+            {
+                "prompt": [text, [1, "b"]],
+                "n_predict": 9,
+                "stream": rng.random() < 0.5,
+                **rng.choice(SAMPLERS),
+            },
+        ),
+        ("/v1/responses/input_tokens", {"input": text, "tools": [{"type": "shell"}], "truncation": "auto"}),
         ("/v1/embeddings", {"input": [text, "b"], "encoding_format": "base64"}),
         ("/api/embed", {"input": text, "dimensions": 8}),
         ("/api/generate", {"prompt": text, "context": [1, 2], "raw": False, "options": {"num_predict": 9}}),

@@ -109,6 +109,23 @@ def test_a_tool_round_trip(published):
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
 
 
+def test_built_in_tools_work_in_the_models_syntax(published):
+    _, agent = published
+    tools = [{"type": name} for name in ("shell", "local_shell", "apply_patch")]
+    body = {"input": HI, "tools": tools, "reasoning": {"effort": "none"}, "temperature": 0}
+    reply = agent.server.post(PATHS["responses"], {**body, "tool_choice": tools[0], "max_output_tokens": 500})
+    assert reply.status == 200, reply.body
+    (made,) = reply.json()["output"]
+    assert (made["type"], len(made["action"]["commands"])) == ("shell_call", 1)
+
+    output = {"stdout": "a.txt", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
+    result = {"type": "shell_call_output", "call_id": made["call_id"], "output": [output]}
+    second = agent.server.post(
+        PATHS["responses"], {**body, "input": [*HI, made, result], "max_output_tokens": 1}
+    )
+    assert second.json()["usage"]["input_tokens"] > reply.json()["usage"]["input_tokens"]
+
+
 def test_a_required_call_is_in_the_models_syntax(published):
     _, agent = published
     body = {"messages": HI, "tools": as_functions(WEATHER), "reasoning_effort": "none", "temperature": 0}
