@@ -1,2 +1,2 @@
 moraine_room(engine moraine_experts moraine_tiers moraine_cuda_loader nlohmann_json::nlohmann_json PkgConfig::PCRE2
-             PkgConfig::ICU)
+             PkgConfig::UTF8PROC)

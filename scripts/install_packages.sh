@@ -10,19 +10,20 @@ for group in "$@"; do
   case $group in
     build)
       wanted+=(g++ make cmake ninja-build ccache pkg-config "$BOOST" libbenchmark-dev libcli11-dev libeigen3-dev
-        libfmt-dev libgmock-dev libgtest-dev libhwloc-dev libicu-dev libpcre2-dev libsimde-dev libspdlog-dev libtbb-dev
+        libfmt-dev libgmock-dev libgtest-dev libhwloc-dev libpcre2-dev libsimde-dev libspdlog-dev libtbb-dev
         libtomlplusplus-dev liburing-dev libxxhash-dev nlohmann-json3-dev ca-certificates libcurl4-openssl-dev libssl-dev
-        python3)
+        libutf8proc-dev python3)
       ;;
     python) wanted+=(ca-certificates python3 python3-venv) ;;
     lint) wanted+=(clang-format-19 clang-tidy-19) ;;
     sanitizers) wanted+=(clang-19 libclang-rt-19-dev lld-19 llvm-19) ;;
     pages) wanted+=(chromium chromium-driver eslint fonts-dejavu-core) ;;
     deb) wanted+=(dpkg-dev) ;;
+    bundle) wanted+=(patchelf) ;;
     deploy) wanted+=(fish haproxy systemd zsh) ;;
     g++-[0-9][0-9]) wanted+=("$group") ;; # a host compiler for an nvcc that refuses the default one
     *)
-      echo "unknown package group '$group': choose from build, python, lint, sanitizers, pages, deb, deploy and g++-NN" >&2
+      echo "unknown package group '$group': choose from build, python, lint, sanitizers, pages, deb, bundle, deploy and g++-NN" >&2
       exit 2
       ;;
   esac

@@ -1,31 +1,32 @@
 #include "engine/text/tokens/nfc.h"
 
-#include <unicode/bytestream.h>
-#include <unicode/normalizer2.h>
+#include <utf8proc.h>
 
-#include "core/error.h"
+#include <cstdlib>
+#include <memory>
+#include <new>
+
 #include "core/utf8.h"
 
 namespace moraine {
 namespace {
 
-// ICU sorts a run of combining marks in quadratic time, so a longer run is cut. Unicode's stream-safe format allows 30.
+// utf8proc sorts a run of combining marks in quadratic time, so a longer run is cut. Unicode's stream-safe format
+// allows 30.
 constexpr size_t kMostMarks = 256;
-// ICU counts bytes in 32 bits.
-constexpr size_t kChunkBytes = size_t{1} << 20;
 
-void check(UErrorCode status) {
-  if (U_FAILURE(status)) fail(Fault::kInternal, "NFC normalization failed: {}", u_errorName(status));
+bool is_mark(char32_t code) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC || category == UTF8PROC_CATEGORY_ME;
 }
 
-// The size of a start of `text` that can be normalized by itself.
-size_t next_chunk(const icu::Normalizer2& nfc, std::string_view text) {
-  size_t size = 0, marks = 0;
-  while (size < text.size()) {
+// The size of the start of `text` that is valid UTF-8 and has no such run.
+size_t next_chunk(std::string_view text) {
+  size_t size = 0;
+  for (size_t marks = 0; size < text.size();) {
     const Utf8Char next = first_char(text.substr(size));
-    const bool is_boundary = nfc.hasBoundaryBefore(static_cast<UChar32>(next.code));
-    marks = is_boundary ? 0 : marks + 1;
-    if (marks > kMostMarks || (is_boundary && size >= kChunkBytes)) break;
+    marks = is_mark(next.code) ? marks + 1 : 0;
+    if (next.status != Utf8Char::kValid || marks > kMostMarks) break;
     size += next.size;
   }
   return size;
@@ -34,15 +35,21 @@ size_t next_chunk(const icu::Normalizer2& nfc, std::string_view text) {
 }  // namespace
 
 std::string to_nfc(std::string_view text) {
-  UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* nfc = icu::Normalizer2::getNFCInstance(status);
-  check(status);
   std::string normalized;
-  icu::StringByteSink<std::string> sink(&normalized);
   while (!text.empty()) {
-    const size_t size = next_chunk(*nfc, text);
-    nfc->normalizeUTF8(0, {text.data(), static_cast<int32_t>(size)}, sink, nullptr, status);
-    check(status);
+    const size_t size = next_chunk(text);
+    if (size == 0) {
+      normalized += text.front();
+      text.remove_prefix(1);
+      continue;
+    }
+    utf8proc_uint8_t* composed = nullptr;
+    const utf8proc_ssize_t bytes =
+        utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), static_cast<utf8proc_ssize_t>(size),
+                     &composed, static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
+    if (bytes < 0) throw std::bad_alloc();
+    const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> owner(composed, std::free);
+    normalized.append(reinterpret_cast<const char*>(composed), bytes);
     text.remove_prefix(size);
   }
   return normalized;
