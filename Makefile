@@ -27,7 +27,7 @@ CXX_FILES = $(shell find . \( -path './build*' -o -path './.*' \) -prune -o -typ
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: build deb run test test-threads test-asan test-soak fuzz test-real bench gpu-bundle lint lint-includes \
+.PHONY: build deb run test test-bundle test-threads test-asan test-soak fuzz test-real bench gpu-bundle lint lint-includes \
 	lint-format lint-python lint-pages lint-tidy page-tools format clean help configure build-all build-asan build-tsan
 
 build: configure ## Build build/moraine, and install nothing
@@ -52,6 +52,9 @@ page-tools: packages-pages $(VENV)/has-test ## Install Chromium and promtool, wi
 	test -x $(VENV)/bin/promtool || { cd $(VENV) && apt-get download -q prometheus && dpkg-deb -x prometheus_*.deb deb && \
 		mv deb/usr/bin/promtool bin && rm -r deb prometheus_*.deb; }
 
+test-bundle: gpu-bundle $(VENV)/has-test ## Pack the GPU bundle, and run its script on the simulator
+	MORAINE_BUNDLE=build/gpu-bundle.tar.gz $(PYTEST) --dist load tests/scripts/test_gpu_check.py
+
 test-threads: build-tsan ## Run the stores' tests under ThreadSanitizer
 	$(FIXED_ADDRESSES) build-tsan/tiers_tests --gtest_brief=1
 	$(FIXED_ADDRESSES) build-tsan/experts_tests --gtest_brief=1
@@ -74,7 +77,7 @@ test-real: packages-build $(VENV)/has-torch build ## Download REAL_MODEL and com
 bench: build-all ## Run the kernel benchmarks
 	@for program in build/*_bench; do "$$program" || exit; done
 
-gpu-bundle: packages-build ## Pack the program and the GPU tests for sm_ARCH
+gpu-bundle: packages-build packages-bundle configure ## Pack the program and the GPU tests for sm_ARCH
 	bash scripts/gpu_bundle.sh $(ARCH)
 
 lint: lint-includes lint-format lint-python lint-pages lint-tidy ## Run every static check

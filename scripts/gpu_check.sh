@@ -111,7 +111,7 @@ step() {
   record+=("$(printf '%-30s %4d s  %s' "$name" $((SECONDS - start)) "$verdict")")
   [[ $verdict != ok ]] || return 0
   ((++failures))
-  quote "$FALLBACKS|error|FAIL|Failure|not within|^=========.*(Invalid|hazard|Barrier)" 4
+  quote "$FALLBACKS|error|FAIL|not within|NVIDIA|^=========.*(Invalid|hazard|Barrier)" 4
   return 1
 }
 # How the program and the tests say that they did something else than was asked.
@@ -259,8 +259,6 @@ if step "open the GPU" 120 ./ops_tests --gtest_brief=1 --gtest_filter="*.GatherC
     "part_$part"
     deadline=$((SECONDS + PART_SECONDS))
   done
-else
-  quote '^[a-zA-Z].*: [a-z]' 3
 fi
 ((failures == 0)) || finish "FAILED: $failures steps; log.txt has their output" 1
 finish "PASSED: $*" 0
