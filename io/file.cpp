@@ -24,7 +24,7 @@ Descriptor open_to_read(const std::filesystem::path& path, int flags) {
   Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
   if (!descriptor && errno == EMFILE) {
     fail(Fault::kInternal,
-         "cannot open {}: too many open files. A model needs two for each shard; raise the hard limit "
+         "cannot open {}: too many open files. A model needs one for each shard; raise the hard limit "
          "(`ulimit -Hn`, or LimitNOFILE in a systemd unit)",
          quote(path.native()));
   }
@@ -70,6 +70,11 @@ File::File(std::filesystem::path path, bool try_direct)
   shows_cache_ = !page_in_core(descriptor(), size_ + kGiB);
 }
 
+void File::close_second_descriptor() {
+  bulk_descriptor_ = Descriptor();
+  direct_ = false;
+}
+
 void File::read(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const ssize_t count = pread(descriptor(), out.data(), out.size(), static_cast<off_t>(offset));
@@ -83,7 +88,7 @@ void File::read(uint64_t offset, std::span<std::byte> out) const {
 
 void File::read_direct(uint64_t offset, std::span<std::byte> out) const {
   const size_t wanted = std::min<uint64_t>(out.size(), size_ - std::min(offset, size_));
-  const ssize_t count = pread(bulk_descriptor_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+  const ssize_t count = pread(bulk_descriptor(), out.data(), out.size(), static_cast<off_t>(offset));
   // A refused or short direct read is finished by a buffered one, which reports real failures.
   const size_t done = std::min<size_t>(std::max<ssize_t>(count, 0), wanted);
   read(offset + done, out.subspan(done, wanted - done));

@@ -38,9 +38,13 @@ class File {
   // Whether read() would find these bytes in the page cache, judging by one page among them. `bytes` is not 0.
   bool seems_cached(uint64_t offset, uint64_t bytes) const;
 
+  // A file has a second descriptor for direct I/O. Without it, every read goes through the page cache.
+  void close_second_descriptor();
+
  private:
   friend class PendingRead;
 
+  int bulk_descriptor() const { return bulk_descriptor_ ? bulk_descriptor_.get() : descriptor(); }
   [[noreturn]] void cannot_read(int error) const;
   [[noreturn]] void ends_early(uint64_t offset) const;
 

@@ -1,6 +1,7 @@
 #include "io/model_files.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -74,12 +75,15 @@ std::vector<Gguf> read_shards(const fs::path& path) {
     bad_input("{} is one of {} shards, so its name must end like '-00001-of-{:05}.gguf'", quote(path.native()), count,
               count);
   }
+  constexpr int kForTheRest = 256;  // the program's other files, and its clients
+  const bool has_two_descriptors_each = 2 * count + kForTheRest <= sysconf(_SC_OPEN_MAX);
   for (int index = 0; index < count; ++index) {
     const fs::path sibling = path.parent_path() / name->sibling(index);
     if (std::error_code error; !fs::exists(sibling, error)) {
       bad_input("shard {} of {} is missing: {}", index + 1, count, quote(sibling.native()));
     }
     const Metadata& keys = shards.emplace_back(read_gguf(sibling)).metadata;
+    if (!has_two_descriptors_each) shards.back().file->close_second_descriptor();
     for (const auto& [key, expected] : {std::pair{"split.no", int64_t{index}}, std::pair{"split.count", count}}) {
       const auto found = keys.get<int64_t>(key);
       if (found != expected) keys.reject(key, fmt::format("is {}, expected {}", found, expected));

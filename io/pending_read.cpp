@@ -16,7 +16,7 @@ PendingRead::PendingRead(IoQueue& queue, const File& file, uint64_t offset, uint
     : file_(file), offset_(offset), bytes_(sectors + lead(offset), bytes) {
   const auto promise = std::make_shared<std::promise<IoOutcome>>();
   outcome_ = std::make_unique<Outcome>(promise->get_future());
-  const IoRequest request{IoRequest::Kind::kRead, file.bulk_descriptor_.get(), offset - lead(offset), sectors,
+  const IoRequest request{IoRequest::Kind::kRead, file.bulk_descriptor(), offset - lead(offset), sectors,
                           room(offset, bytes)};
   transfer(queue, request, [promise, request, buffered = !file.direct_](IoOutcome outcome) {
     if (buffered) posix_fadvise(request.descriptor, request.offset, request.size, POSIX_FADV_DONTNEED);

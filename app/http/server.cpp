@@ -14,13 +14,11 @@
 namespace moraine::http {
 namespace {
 
-// A connection takes two descriptors, and the usual soft limit is 1024.
+// A connection takes two descriptors.
 size_t affordable_connections() {
   constexpr rlim_t kForTheRest = 256;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, 2 * kMostConnections + kForTheRest));
-  setrlimit(RLIMIT_NOFILE, &limit);
   return std::min(kMostConnections, (limit.rlim_cur - std::min(kForTheRest, limit.rlim_cur / 2)) / 2);
 }
 

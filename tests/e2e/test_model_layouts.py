@@ -261,10 +261,11 @@ def limited_to(soft, hard):
     ],
     ids=["plan", "tokenize", "run", "run-from-disk"],
 )
-def test_more_shards_than_the_soft_limit_on_open_files(moraine, many_shards, command):
+@pytest.mark.parametrize("hard", [1280, 4096])
+def test_more_shards_than_the_soft_limit_on_open_files(moraine, many_shards, command, hard):
     def output(model):
         arguments = [command[0], model, *command[1:], "--set=gpu.devices=none"]
-        result = moraine(*arguments, input=b"Hello", **limited_to(1024, 4096))
+        result = moraine(*arguments, input=b"Hello", **limited_to(1024, hard))
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)["host"]["dense"] if command[0] == "plan" else result.stdout
 
