@@ -132,6 +132,22 @@ Json fit_arguments(Json arguments, const TemplateTraits& traits) {
   }
 }
 
+// Moves the calls to the end of the content.
+void spell_calls(Message& message, const TemplateTraits& traits) {
+  const auto add_line = [&](const std::string& line) {
+    message.content += (message.content.empty() ? "" : "\n") + line;
+  };
+  std::string list;
+  for (const ToolCall& call : std::exchange(message.calls, {})) {
+    if (traits.call_list_open.empty()) {
+      add_line(fmt::format("<tool_call>\n{}\n</tool_call>", envelope(call)));
+    } else {
+      list += (list.empty() ? "" : ", ") + envelope(call);
+    }
+  }
+  if (!list.empty()) add_line(fmt::format("{}[{}]", traits.call_list_open, list));
+}
+
 // Calls and results that the template would drop or refuse become text, in the syntax that such a model is taught.
 Messages spell_tool_turns(Messages messages, const TemplateTraits& traits) {
   Messages result;
@@ -144,12 +160,7 @@ Messages spell_tool_turns(Messages messages, const TemplateTraits& traits) {
     if (spells) message = {Role::kUser, fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
     const bool has_bad_id = traits.ids == Ids::kNineCharacters && !is_nine_characters(message.call_id);
     if (message.role == Role::kTool && has_bad_id) message.call_id = "call99999";  // It answers no call.
-    if (!traits.shows_calls && traits.call_list_open.empty()) {
-      for (const ToolCall& call : std::exchange(message.calls, {})) {
-        message.content +=
-            fmt::format("{}<tool_call>\n{}\n</tool_call>", message.content.empty() ? "" : "\n", envelope(call));
-      }
-    }
+    if (!traits.shows_calls) spell_calls(message, traits);
     if (spells && follows_spelled) {
       result.back().content += "\n" + message.content;
     } else {
@@ -196,23 +207,9 @@ Json with_guide(const Message& message, const ToolGuide& guide) {
                                        : jinja::with_own_text({before, listing, after, {gap}, {message.content}});
 }
 
-// The content, and then the calls as the model would have listed them, after its own control token.
-Json with_call_list(std::string_view content, std::span<const ToolCall> calls, std::string_view marker) {
-  std::string list;
-  for (const ToolCall& call : calls) list += (list.empty() ? "[" : ", ") + envelope(call);
-  return jinja::with_own_text({{content}, {marker, true}, {list}, {"]"}});
-}
-
 // Takes what it shows out of `message`.
 Json take_content(Message& message, const TemplateTraits& traits, const ToolGuide* guide) {
-  Json text;
-  if (guide) {
-    text = with_guide(message, *guide);
-  } else if (!traits.call_list_open.empty() && !message.calls.empty()) {
-    text = with_call_list(message.content, std::exchange(message.calls, {}), traits.call_list_open);
-  } else {
-    text = std::move(message.content);
-  }
+  Json text = guide ? with_guide(message, *guide) : Json(std::move(message.content));
   const bool has_thinking_part = traits.reasoning_as_part && !message.reasoning.empty();
   if (!traits.content_as_parts && !has_thinking_part) return text;
   Json parts = Json::array();

@@ -86,7 +86,9 @@ class Prober {
     traits_.object_arguments = has(as_object, "probe_value") && !has(as_object, "'probe_key': 'probe_value'");
     traits_.shows_calls = traits_.object_arguments || traits_.string_arguments;
     if (!traits_.shows_calls) {
-      if (syntax_.layout == ReplySyntax::Layout::kList) traits_.call_list_open = syntax_.section_open;
+      // Granite 3.1 writes <tool_call>, not the <|tool_call|> that its prompt asks for. Shown that one in its history,
+      // it leaves the marker out of its next call.
+      traits_.call_list_open = syntax_.other_open;
       return;
     }
 

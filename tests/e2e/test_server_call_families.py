@@ -84,7 +84,7 @@ FAMILIES = {
         "{% for m in messages %}<|start_of_role|>{{ m.role + '<|end_of_role|>' + m.content }}{% endfor %}",
         "ibm-granite-granite-3.3-2B-Instruct",
         f'<tool_call>[{{"arguments": {ARGUMENTS}, "name": "weather"}}]',
-        f'<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}]',
+        f'<tool_call>[{{"name": "weather", "arguments": {ARGUMENTS}}}]',
     ),
     "llama": Family(
         "{{ tools | tojson if tools else '' }}{% for m in messages %}"
@@ -105,7 +105,7 @@ def model(tmp_path_factory):
     texts = {name: family.writes for name, family in FAMILIES.items()}
     texts |= {"no call": NO_CALL, "thought": f"[THINK]{PLAN}[/THINK]Sunny."}
     scripts = {name: list(filter(None, re.split(CONTROL, text))) for name, text in texts.items()}
-    controls = sorted({"<|tool_call|>", *re.findall(CONTROL, "".join(texts.values()))})
+    controls = sorted(set(re.findall(CONTROL, "".join(texts.values()))))
     return Scripted(tmp_path_factory.mktemp("families"), {"hello": ["Hello"], **scripts}, TEMPLATE, controls)
 
 
