@@ -14,8 +14,8 @@ Pinning pin_with_progress(Backend& backend, std::span<std::byte> memory, std::st
   const LoadProgress progress("pinning", memory.size());
   Pinning pinning = backend.pin(memory, LoadProgress::advance);
   if (pinning.registration) {
-    log::info("pinned {} of {} in {:.1f} s; free VRAM went from {} to {}", format_bytes(memory.size()), what,
-              seconds_since(start), format_bytes(before.free_bytes), format_bytes(backend.info().free_bytes));
+    log::info("pinned {} of {} in {:.1f} s; free VRAM went from {} to {} MiB", format_bytes(memory.size()), what,
+              seconds_since(start), before.free_bytes / kMiB, backend.info().free_bytes / kMiB);
   }
   return pinning;
 }

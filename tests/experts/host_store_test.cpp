@@ -93,7 +93,7 @@ TEST_F(HostStoreTest, PinnedMatricesAreAlignedAndWithinTheStatedBytes) {
   for (size_t l = 0; l < model.layers.size(); ++l) {
     for (const auto [gate, up, down] : std::span(store.pinned(l), model.layers[l].shape.count)) {
       for (const std::byte* matrix : {gate, up, down}) EXPECT_EQ(reinterpret_cast<uintptr_t>(matrix) % 16, 0U);
-      EXPECT_LE(down + model.layers[l].extents(0)[2].bytes, first + HostStore::pinned_bytes(model.layers));
+      EXPECT_LE(down + model.layers[l].extents(0)[2].bytes, first + ExpertCopy::bytes_for(model.layers));
     }
   }
 }

@@ -185,14 +185,15 @@ TEST(MachineFiles, GiveEverySizeAndRate) {
     [[gpu]]
     memory = "80 GB"
     link = "25GB/s"
+    display = true
     [[gpu]]
     memory = 1024
     [disk]
     free = "2.5TiB"
     bandwidth = "3GB/s")");
   EXPECT_THAT(machine, testing::FieldsAre(1000 * kGiB, 64, 200e9, testing::SizeIs(2), 2560 * kGiB, 3e9));
-  EXPECT_THAT(machine.gpus.at(0), testing::FieldsAre(80'000'000'000, 25e9));
-  EXPECT_THAT(machine.gpus.at(1), testing::FieldsAre(1024, std::nullopt));
+  EXPECT_THAT(machine.gpus.at(0), testing::FieldsAre(80'000'000'000, 25e9, true));
+  EXPECT_THAT(machine.gpus.at(1), testing::FieldsAre(1024, std::nullopt, false));
 }
 
 TEST(MachineFiles, NeedOnlyTheHostsMemory) {
@@ -211,6 +212,7 @@ TEST(MachineFiles, AMistakeIsNamedWithItsLine) {
                                     {"gpu.memory = 'auto'", "gpu.memory is not a size"},
                                     {"gpu.memory = -1", "gpu.memory is not a size"},
                                     {"gpu = [{link = '1GB/s'}]", "gpu.memory is missing"},
+                                    {"gpu = {memory = 1, display = 'yes'}", "gpu.display is not true or false"},
                                     {"gpu = [8]", "gpu is not a section"},
                                     {"disk = '1TB'", "disk is not a section"},
                                     {"[disk", "machine.toml"}}) {
