@@ -150,9 +150,13 @@ Rows shuffled_logits(Trial& trial, int rows, int width, float spacing) {
 }
 
 void check_sample(Trial& trial) {
-  const Rows logits = shuffled_logits(trial, kFew, Bench::kLimits.vocabulary, 0.125F);
-  const Draw* draws = trial.put<Draw>({{}, {.temperature = 2, .key = 1}, {.temperature = 4, .top_k = 40, .key = 2}});
-  TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(kFew), kFew);
+  constexpr int kRows = 4;
+  const Rows logits = shuffled_logits(trial, kRows, Bench::kLimits.vocabulary, 0.125F);
+  // A row is searched in parts, and the greedy draws find their best in the first and in the last.
+  *trial.mirror_of(logits.row(0) + 1) = *trial.mirror_of(logits.row(2) - 1) = 1000;
+  const Draw* draws =
+      trial.put<Draw>({{}, {}, {.temperature = 2, .key = 1}, {.temperature = 4, .top_k = 40, .key = 2}});
+  TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(kRows), kRows);
   trial.run([&] { trial.backend().sample(tokens, logits, draws); });
 }
 

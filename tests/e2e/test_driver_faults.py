@@ -108,10 +108,12 @@ def test_a_desktop_is_left_a_gibibyte(start, moraine, simulate):
 @pytest.mark.parametrize("model", [MODEL, RECURRENT], ids=["attention", "recurrent"])
 @pytest.mark.parametrize("step", ["eager", "graph"])
 def test_a_host_that_stalls_for_longer_than_the_watchdog_allows(serve, simulate, tmp_path, model, step):
-    expected = answer(serve(model), PROMPT, 8)[0]
+    settings = on_gpu("experts.vram=0", "experts.mode=mmap")
+    simulate("")
+    expected = answer(serve(model, *settings), PROMPT, 8)[0]
     stall = tmp_path / "stall"
     simulate(f"watchdog=2000,stall={stall}")
-    server = serve(model, *on_gpu("experts.vram=0", "experts.mode=mmap"))
+    server = serve(model, *settings)
     stall.write_text(step)
     # On a busy machine the first steps may all be eager.
     wait_for(lambda: assert_equal(answer(server, PROMPT, 8)[0], expected) or not stall.exists(), "the stall")
@@ -150,8 +152,8 @@ def test_a_sticky_error_fails_the_requests_and_ends_the_server(
         assert "illegal memory access" in server.log().splitlines()[-1]
     finally:
         server.close()
-    assert moraine("kv", "verify", tmp_path / "kv").returncode == 0
-    assert json.loads(moraine("kv", "list", "--json", tmp_path / "kv").stdout)["tokens"] >= 70
+    assert moraine("kv", "verify", f"--set=kv.dir={tmp_path}/kv").returncode == 0
+    assert json.loads(moraine("kv", "list", "--json", f"--set=kv.dir={tmp_path}/kv").stdout)["tokens"] >= 70
 
 
 @pytest.mark.parametrize(

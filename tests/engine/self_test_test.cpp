@@ -70,6 +70,8 @@ TEST_F(SelfTest, AnyKernelThatSkipsABlockIsFound) {
   std::set<std::string> kernels = kernel_names();
   ASSERT_GE(kernels.size(), 30U);
   ASSERT_EQ(kernels.erase("Stamp"), 1U);  // It only reads the clock.
+  // Without its indices the next kernel reads an illegal address, which ends a simulator's process.
+  ASSERT_EQ(kernels.erase("GroupPairs"), 1U);
   for (const std::string& kernel : kernels) {
     EXPECT_THAT(failure_with("wrong=" + kernel, small_scope()), HasSubstr("where the CPU gave")) << kernel;
   }
