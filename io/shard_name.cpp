@@ -26,13 +26,16 @@ std::string ShardName::sibling(int index) const {
 
 std::optional<PartName> PartName::parse(const std::filesystem::path& path) {
   static const std::regex kPattern(
-      R"((.+\.gguf)[-._](?:(?:part|split)(?:[-._]?(\d{1,5})(?:-?of-?(\d{1,5}))?|[-._][a-z]|[-._]?a[a-z])|\d{3}))",
-      std::regex::icase);
+      R"((.+\.gguf)[-._](?:(?:part|split)[-._]?)?(?:(\d{1,5})(?:-?of-?(\d{1,5}))?|a?([a-z])))", std::regex::icase);
   const std::string name = path.filename();
   std::smatch found;
   if (name.size() > NAME_MAX || !std::regex_match(name, found, kPattern)) return std::nullopt;
-  if (!found[3].matched) return PartName{.whole = found[1]};
-  return PartName{.whole = found[1], .number = std::stoi(found[2]), .count = std::stoi(found[3])};
+  // NAME.gguf.1 is what wget calls a second download.
+  const bool is_bare_number = found[2].matched && found[2].first == found[1].second + 1 && !found[3].matched;
+  if (is_bare_number && found.length(2) < 2) return std::nullopt;
+  return PartName{.whole = found[1],
+                  .number = found[4].matched ? ascii::lower(found.str(4)).front() - 'a' + 1 : std::stoi(found[2]),
+                  .count = found[3].matched ? std::stoi(found[3]) : 0};
 }
 
 }  // namespace moraine

@@ -19,10 +19,10 @@ struct ShardName {
 };
 
 // NAME.gguf.part1of2: a part of a file that was cut at arbitrary bytes, as `split` does, and must be joined to be read.
-// Older uploads give no count: NAME.gguf-split-a, NAME.gguf.part-aa, NAME.gguf.001.
+// Older uploads give no count: NAME.gguf-split-a, NAME.gguf.part-aa, NAME.gguf.aa, NAME.gguf.001.
 struct PartName {
   std::string whole;  // NAME.gguf
-  int number = 0;     // from 1; only with a count
+  int number = 0;     // from 1, or from 0 in some sets with no count
   int count = 0;      // 0 if the name states none
 
   // Looks at the last part of `path` only.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <regex>
 #include <set>
 
 #include "core/ascii.h"
@@ -31,14 +32,21 @@ bool is_named_as_matrix(const Variant& variant) {
   return name.starts_with("imatrix") || (name.ends_with(".imatrix") && variant.tag.type.empty());
 }
 
-// Lower is a better default: near four bits, where quality has not yet fallen off, then the usual mixes, and then a
-// bare tag before one that goes on.
+// The tags of types that Moraine has no kernels for: ggml's newest and its withdrawn ones, and ik_llama.cpp's own.
+bool names_unsupported_type(const QuantTag& tag) {
+  static const std::regex kTags(R"((ud-)?(nvfp4|fp?8|tq\d|q[126]_0|q4_0_\d|q8_k[vs]|iq\d_(k|bn)|.*_r[48]\b).*)");
+  return std::regex_match(tag.type, kTags);
+}
+
+// Lower is a better default. It is no small model for drafting, and it runs. Then it is near four bits, where quality
+// has not yet fallen off, then the usual mixes, and then a bare tag before one that goes on.
 auto default_rank(const Variant& variant) {
   static constexpr std::array kBits{4, 5, 6, 8, 3, 16, 32, 2, 1};
   static constexpr std::array<std::string_view, 12> kUsual{"q4_k_m", "ud-q4_k_xl", "mxfp4",  "mxfp4_moe",
                                                            "q4_k_s", "iq4_xs",     "q4_0",   "q5_k_m",
                                                            "q6_k",   "q8_0",       "q3_k_m", "bf16"};
-  return std::tuple(std::ranges::find(kBits, variant.tag.bits) - kBits.begin(),
+  return std::tuple(variant.stem.find("draft") != std::string::npos, names_unsupported_type(variant.tag),
+                    std::ranges::find(kBits, variant.tag.bits) - kBits.begin(),
                     std::ranges::find(kUsual, variant.tag.type) - kUsual.begin(), variant.tag.text);
 }
 

@@ -43,10 +43,23 @@ std::map<std::string, RepositoryFile> gguf_files_in(const std::vector<Repository
   return whole;
 }
 
+// For a command that the user will paste.
+std::string shell_word(const std::string& text) {
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return word + "'";
+}
+
 std::string first_missing_part(const RepositoryFile& file) {
   if (file.parts.empty()) return {};
   const int count = PartName::parse(file.parts.front().path)->count;
-  if (count == 0) return file.parts.size() > 1 ? "" : "the rest of " + file.path;
+  if (count == 0) {
+    int expected = std::min(PartName::parse(file.parts.front().path)->number, 1);
+    for (const RepositoryFile& part : file.parts) {
+      if (PartName::parse(part.path)->number != expected++) return "the part before " + part.path;
+    }
+    return file.parts.size() > 1 ? "" : "the rest of " + file.path;
+  }
   for (int number = 1; number <= count; ++number) {
     const auto there = number <= std::ssize(file.parts) ? PartName::parse(file.parts[number - 1].path) : std::nullopt;
     if (!there || there->number != number || there->count != count) {
@@ -122,9 +135,9 @@ void require_joined(const Variant& variant, const fs::path& folder) {
     bad_input("{} is in parts, which must be joined, and lacks {}", quote(whole.native()), quote(variant.missing));
   }
   std::vector<std::string> names;
-  for (const RepositoryFile& part : file->parts) names.push_back(quote(fs::path(part.path).filename().native()));
+  for (const RepositoryFile& part : file->parts) names.push_back(shell_word(fs::path(part.path).filename()));
   bad_input("{} is in {} parts; join them, in {}, with: cat {} > {}", quote(whole.filename().native()), names.size(),
-            quote(whole.parent_path().native()), fmt::join(names, " "), quote(whole.filename().native()));
+            quote(whole.parent_path().native()), fmt::join(names, " "), shell_word(whole.filename()));
 }
 
 }  // namespace moraine::hub

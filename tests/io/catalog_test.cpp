@@ -77,6 +77,28 @@ TEST(CatalogTest, TheDefaultIsNearFourBits) {
   EXPECT_EQ(chosen({"model.gguf", "m.imatrix.gguf", "m-mmproj-Q4_K_M.gguf"}, ""), "model.gguf");
 }
 
+TEST(CatalogTest, TheDefaultIsOneThatRunsAndNoDraftModel) {
+  for (const char* other : {"m-Q4_0_4_4.gguf", "m-NVFP4.gguf", "m-IQ4_KS.gguf", "m-IQ4_XS_R8.gguf", "m-Q6_0.gguf",
+                            "m-DRAFT-0.6B-Q4_0.gguf", "draft/small-Q4_K_M.gguf"}) {
+    EXPECT_EQ(chosen({other, "m-Q8_0.gguf"}, ""), "m-Q8_0.gguf") << other;
+    EXPECT_EQ(chosen({other, "m-Q8_0.gguf"}, other), other);
+  }
+  EXPECT_EQ(chosen({"m-UD-Q8_K_XL.gguf", "m-BF16.gguf"}, ""), "m-UD-Q8_K_XL.gguf");
+}
+
+TEST(CatalogTest, PartsWithNoCountAreSeenAndMustFollowEachOther) {
+  for (const auto& [first, second, third] : {std::array{".aa", ".ab", ".ac"},
+                                             {".a", ".b", ".c"},
+                                             {".000", ".001", ".002"},
+                                             {"-split-a", "-split-b", "-split-c"},
+                                             {"-00001-of-00002", "-00002-of-00002", "-00003-of-00003"}}) {
+    const std::string whole = "m.Q4_K_M.gguf";
+    EXPECT_EQ(chosen({whole + first, whole + second, "m.Q2_K.gguf"}, ""), whole) << first;
+    EXPECT_THAT([&, a = first, c = third] { chosen({whole + a, whole + c}, ""); }, IsRefused("lacks")) << first;
+  }
+  EXPECT_THAT([] { chosen({"m.gguf-split-b", "m.gguf-split-c"}, ""); }, IsRefused("the part before m.gguf-split-b"));
+}
+
 TEST(CatalogTest, RefusesToGuess) {
   EXPECT_THAT([] { chosen({"m-BF16.gguf", "m-Q2_K_L.gguf"}, "F16"); }, IsRefused("'BF16', 'Q2_K_L'"));
   EXPECT_THAT([] { chosen({"m-Q2_K_L.gguf"}, "Q2_K"); }, IsRefused("no quant"));
