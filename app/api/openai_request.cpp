@@ -40,7 +40,7 @@ chat::Conversation read_conversation(const Field& body) {
   if (conversation.messages.empty()) messages.expected("at least one message");
 
   const Field continues = body["continue_final_message"];
-  conversation.continues = continues.boolean_or(false);
+  conversation.continues = continues.is("content") || continues.boolean_or(false);
   const chat::Message& last = conversation.messages.back();
   if (conversation.continues && (last.role != chat::Role::kAssistant || !last.calls.empty())) {
     continues.reject("needs the last message to be the assistant's text");

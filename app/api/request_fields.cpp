@@ -155,8 +155,9 @@ struct Refused {
   std::string_view name;
   std::string_view reason;  // follows "as"
   unsigned scopes = kGenerating;
-  // A JSON array of the values that ask for nothing, the usual one first. An empty value never asks for anything.
+  // A JSON array of the values that ask for nothing, the usual one first.
   std::string_view neutral = "[false]";
+  bool empty_asks = false;  // whether "", [] and {} ask for something
 };
 
 constexpr std::string_view kNoSampler = "that sampler is not implemented";
@@ -187,7 +188,7 @@ constexpr auto kRefused = std::to_array<Refused>({
     {"top_logprobs", kNoLogprobs, kMessages, "[0]"},
     {"audio", kOnlyText, kOutsideOllama},
     {"modalities", kOnlyText, kOutsideOllama, R"([["text"]])"},
-    {"web_search_options", kNothingHosted, kOutsideOllama},
+    {.name = "web_search_options", .reason = kNothingHosted, .scopes = kOutsideOllama, .empty_asks = true},
     {"moderation", "no moderation model is served", kOutsideOllama},
     {"previous_response_id", kStateless, kResponses},
     {"conversation", kStateless, kResponses},
@@ -259,7 +260,7 @@ constexpr auto kRefused = std::to_array<Refused>({
 });
 
 void refuse(const Field& field, const Refused& row) {
-  if (field.is_blank()) return;
+  if (!field || (field.is_blank() && !row.empty_asks)) return;
   const Json neutral = Json::parse(row.neutral);
   if (std::ranges::count(neutral, field.json()) > 0) return;
   const std::string usual = neutral.front() == false ? "" : " or " + to_text(neutral.front());

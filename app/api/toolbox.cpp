@@ -86,7 +86,11 @@ void Toolbox::declare_responses_tool(const Field& tool) {
 
 void Toolbox::declare_member(const Field& tool, const std::string& space, const std::string& preface) {
   const bool custom = tool["type"].text() == "custom";
-  if (!custom && !tool["type"].is("function")) return;
+  if (!custom && !tool["type"].is("function")) {
+    // Hosted tools are left out. None of them has a name, so one that has is the client's own.
+    if (tool["name"] || tool["function"]) tool["type"].expected("'function' or 'custom'");
+    return;
+  }
   const Field own = tool["function"] | tool;  // The SDK's parse() also takes Chat Completions' nesting.
   Json definition = custom ? make_custom_tool(own) : make_tool(own, own["parameters"]);
   if (!preface.empty()) definition["function"]["description"] = preface + own["description"].text_or_empty();

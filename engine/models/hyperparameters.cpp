@@ -11,14 +11,19 @@ int Hyperparameters::count(std::string_view key, int lowest, int highest, std::o
   const std::string name = read(key);
   int64_t value = 0;
   if (const auto* list = std::get_if<std::vector<int64_t>>(metadata_.find_any(name))) {
-    if (list->empty() || std::ranges::count(*list, list->front()) != std::ssize(*list)) {
+    // Ollama gives a layer that has none, such as a recurrent one's KV heads, a count of 0.
+    value = list->empty() ? 0 : std::ranges::max(*list);
+    const auto agrees = [&](int64_t each) { return each == value || (each == 0 && lowest > 0); };
+    if (list->empty() || !std::ranges::all_of(*list, agrees)) {
       reject(key, fmt::format("is {}, expected the same count for every layer", describe(*list)));
     }
-    value = list->front();
   } else {
     value = fallback ? metadata_.get_or<int64_t>(name, *fallback) : metadata_.get<int64_t>(name);
   }
-  if (value < lowest || value > highest) reject(key, fmt::format("is {}, expected {} to {}", value, lowest, highest));
+  if (value < lowest || value > highest) {
+    reject(key,
+           fmt::format("is {}, expected {}{}", value, lowest, lowest < highest ? fmt::format(" to {}", highest) : ""));
+  }
   return static_cast<int>(value);
 }
 

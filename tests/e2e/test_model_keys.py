@@ -77,6 +77,7 @@ GRANITE_4_WITHOUT_MAMBA = {
     },
 }
 OLLAMA_QWEN35 = {
+    "A.attention.head_count_kv": [0, 0, 0, 1],
     "A.feed_forward_length": 0,
     "A.mrope_sections": [6, 5, 5],
     "A.rope.mrope_section": [6, 5, 5],

@@ -189,4 +189,5 @@ def test_a_stop_string_ends_the_generation(chat):
 
 def test_the_last_message_can_be_continued(agent):
     begun = [*HI, {"role": "assistant", "content": "It is "}]
-    assert agent.prompt(begun, continue_final_message=True) == agent.prompt() + "It is "
+    for mode in (True, "content"):
+        assert agent.prompt(begun, continue_final_message=mode) == agent.prompt() + "It is "

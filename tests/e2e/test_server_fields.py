@@ -92,6 +92,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(agent, protocol):
         ("/v1/messages", request_body("anthropic", top_logprobs=2), "'top_logprobs' is 2"),
         ("/v1/messages", request_body("anthropic", mcp_servers=[{}]), "'mcp_servers' is an array of 1"),
         ("/v1/chat/completions", {"messages": HI, "echo": True}, "'echo' is true; expected null, as"),
+        ("/v1/chat/completions", {"messages": HI, "web_search_options": {}}, "'web_search_options' is"),
+        ("/v1/responses", {"input": "Hi", "tools": [{"type": "funtcion", "name": "f"}]}, "'function' or"),
         ("/v1/completions", {"prompt": "Hi", "prompt_logprobs": 1}, "'prompt_logprobs' is 1"),
         ("/completion", {"prompt": "Hi", "n_indent": 4}, "'n_indent' is 4"),
         ("/v1/embeddings", {"input": "Hi", "embd_normalize": -1}, "'embd_normalize' is -1"),

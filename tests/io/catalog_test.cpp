@@ -94,7 +94,8 @@ TEST(CatalogTest, PartsWithNoCountAreSeenAndMustFollowEachOther) {
                                              {"-00001-of-00002", "-00002-of-00002", "-00003-of-00003"}}) {
     const std::string whole = "m.Q4_K_M.gguf";
     EXPECT_EQ(chosen({whole + first, whole + second, "m.Q2_K.gguf"}, ""), whole) << first;
-    EXPECT_THAT([&, a = first, c = third] { chosen({whole + a, whole + c}, ""); }, IsRefused("lacks")) << first;
+    const std::vector with_gap{whole + first, whole + third};
+    EXPECT_THAT([&] { chosen(with_gap, ""); }, IsRefused("lacks")) << first;
   }
   EXPECT_THAT([] { chosen({"m.gguf-split-b", "m.gguf-split-c"}, ""); }, IsRefused("the part before m.gguf-split-b"));
 }
