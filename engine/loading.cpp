@@ -1,6 +1,7 @@
 #include "engine/loading.h"
 
 #include "core/log.h"
+#include "tiers/pin_refused.h"
 
 namespace moraine {
 namespace {
@@ -80,6 +81,11 @@ void plan_and_load(const ModelOutline& model, Devices& devices, Config config,
     } catch (const DiskUnusable& error) {
       reopen();
       devices.machine().disk.fault = error.what();
+    } catch (const PinRefused& refusal) {
+      fail(Fault::kDoesNotFit,
+           "with kv.vram at 0 the GPU must read its KV in pinned RAM, but the driver refused to pin kv.host ({}); set "
+           "kv.vram=auto, or a smaller kv.host",
+           refusal.what());
     } catch (const Error& error) {
       if (error.fault() != Fault::kDoesNotFit || shrinks == kMostShrinks) throw;
       failure = error.what();

@@ -16,6 +16,7 @@
 #include "core/byte_order_mark.h"
 #include "core/error.h"
 #include "core/units.h"
+#include "io/pipe_use.h"
 
 namespace moraine {
 namespace {
@@ -115,6 +116,7 @@ void File::ends_early(uint64_t offset) const {
 std::string read_text(const std::filesystem::path& path, size_t limit) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (!file) bad_input("cannot open {}: {}", quote(path.native()), system_message(errno));
+  if (lseek(fileno(file.get()), 0, SEEK_CUR) < 0) has_drained_a_pipe = true;
   std::string text;
   std::array<char, 4096> piece{};
   while (std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {

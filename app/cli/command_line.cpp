@@ -305,8 +305,7 @@ int main(int argc, char** argv) {
     return 0;
   } catch (const RestartNeeded& cause) {
     log::warning("{}; starting again, since only a new process can use that GPU", cause.what());
-    restart(argv);
-    print_error(fmt::format("cannot start again ({}): try --set gpu.graphs=off", system_message(errno)));
+    print_error(fmt::format("cannot start again ({}): try --set gpu.graphs=off", restart(argv)));
     std::_Exit(static_cast<int>(Fault::kDoesNotFit));  // The driver's exit handlers could wait for the GPU.
   } catch (const Error& error) {
     print_error(error.what());

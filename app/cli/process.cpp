@@ -15,6 +15,7 @@
 
 #include "core/error.h"
 #include "core/units.h"
+#include "io/pipe_use.h"
 
 namespace moraine::cli {
 namespace {
@@ -89,10 +90,12 @@ SignalCatcher::~SignalCatcher() {
   for (const int signal : signals_) handle(signal, exit_now);
 }
 
-void restart(char** argv) {
+std::string restart(char** argv) {
+  if (has_drained_a_pipe) return "settings or a template came from a pipe, which cannot be read twice";
   // By its real name, which becomes the process's.
   std::error_code ignored;
   execv(std::filesystem::read_symlink("/proc/self/exe", ignored).c_str(), argv);
+  return system_message(errno);
 }
 
 void print(std::string_view text) {

@@ -34,8 +34,8 @@ class SignalCatcher {
   std::vector<int> signals_;
 };
 
-// Replaces the process with a new run of the same command. Returns only if that fails.
-void restart(char** argv);
+// Replaces the process with a new run of the same command. If it cannot, it returns why.
+std::string restart(char** argv);
 
 // Unbuffered. Throws if standard output cannot take it.
 void print(std::string_view text);

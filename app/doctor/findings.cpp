@@ -64,7 +64,6 @@ Finding check_kernels(const MachineView::Gpu& gpu, size_t ordinal) {
             fmt::format("update the NVIDIA driver, or accept that with gpu.graphs={}",
                         gpu.launch == Launch::kEager ? "off" : "no-overlap")};
   }
-  if (!gpu.shortfall.empty()) return from_error(check, gpu.shortfall, kUseTheCpu);
   return {check, kOk,
           fmt::format("every op and type agrees with the CPU, tested in {:.2f} s; {}", gpu.self_test_seconds,
                       describe(gpu.launch))};
@@ -158,6 +157,8 @@ std::vector<Finding> diagnose(const MachineView& view, const Config& config) {
     };
     add(check_gpu(view.gpus[i], i));
     if (view.gpus[i].fault.empty()) add(check_kernels(view.gpus[i], i));
+    if (!view.gpus[i].shortfall.empty())
+      add(from_error(fmt::format("build {}", i), view.gpus[i].shortfall, kUseTheCpu));
   }
   findings.insert(findings.end(),
                   {check_pinning(view, config), check_cores(view), check_isa(view), check_memory(view.limits),

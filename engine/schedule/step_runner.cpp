@@ -1,8 +1,10 @@
 #include "engine/schedule/step_runner.h"
 
+#include <cstdlib>
 #include <numeric>
 
 #include "core/clock.h"
+#include "core/log.h"
 #include "core/spin.h"
 #include "experts/routed_experts.h"
 
@@ -19,6 +21,18 @@ Activations lay_out_activations(Carver& carver, const ModelShape& shape, const O
           .scratch = floats(shape.scratch_width),
           .routes = {carver.take<int32_t>(routes), carver.take<float>(routes), shape.experts_per_token},
           .output_residual = carver.take<float>(static_cast<size_t>(limits.sequences) * shape.residual_width())};
+}
+
+// Three minutes: well beyond the mailbox's patience, and beyond a rehearsal on the slowest card.
+constexpr std::chrono::seconds kHangTick{10};
+constexpr int kHangTicks = 18;
+
+// Only the end of the process frees the GPU, and nothing can be unwound past the thread that waits for it. The disk
+// tier survives that as it does a kill.
+[[noreturn]] void exit_on_hang() {
+  log::error("the GPU has hung: a step has not finished in {} s. If that happens again, try --set gpu.graphs=off",
+             (kHangTicks * kHangTick).count());
+  std::_Exit(static_cast<int>(Fault::kInternal));
 }
 
 }  // namespace
@@ -82,6 +96,7 @@ StepRunner::StepRunner(Backend& backend, const Model& model, RoutedExperts& expe
   device_ = lay_out_exchange(device, limits);
   Carver host(host_memory_.get());
   host_ = lay_out_exchange(host, limits);
+  if (backend.info().kind == DeviceKind::kCuda) hang_guard_.emplace(kHangTick, kHangTicks, exit_on_hang);
 }
 
 // Small batches are exact, since padding would be a large share of their work.
@@ -182,13 +197,22 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const Sizes& sizes
     backend_.download(host, device, sizeof(float) * values);
     recorder_.count(kStepBytes, sizeof(float) * values);
   };
+  // Only graphs and rehearsals are watched. Another step may rightly take as long as the CPU and the disk do.
+  const auto watch = [&](bool watched) {
+    if (hang_guard_) hang_guard_->watch(watched);
+  };
   // However the step fails, the device drains while the mailbox is still being answered.
   const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
     kv_.begin(sequences);
     experts_.begin_step(step);
     if (sizes.decodes && !kv_.stages() && (chunks.empty() || experts_.may_replay())) {
-      recorder_.replay(sizes.rows, [&] { enqueue(sizes); });
+      watch(true);
+      recorder_.replay(sizes.rows, [&] {
+        watch(backend_.recording());
+        enqueue(sizes);
+      });
     } else {
+      watch(sizes.rehearses);
       enqueue(sizes);
     }
     size_t at = 0;
@@ -207,6 +231,7 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const Sizes& sizes
     // With no experts to compute, a core is free to poll, and waking would cost a fast GPU a few percent.
     for (Spin spin; sizes.decodes && !experts_.host_mode() && !backend_.idle();) spin.pause();
   });
+  watch(false);
   kv_.end(!failure);
   const std::exception_ptr wrong = first_failure({[&] { result.experts = experts_.end_step(!failure); }});
   recorder_.collect(launched, !failure && !wrong);

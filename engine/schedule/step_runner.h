@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
+
 #include "core/carver.h"
 #include "engine/models/model.h"
+#include "engine/schedule/hang_guard.h"
 #include "experts/expert_counts.h"
 #include "tiers/kv_view.h"
 
@@ -102,6 +105,7 @@ class StepRunner {
   Exchange host_{};
   std::vector<Segment> segments_;
   uint32_t step_ = 0;
+  std::optional<HangGuard> hang_guard_;  // on CUDA
 };
 
 }  // namespace moraine

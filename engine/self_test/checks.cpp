@@ -16,6 +16,8 @@ constexpr double kInt8Tolerance = 0.04;
 constexpr int kFew = 3, kMany = 17;
 constexpr int kWidth = Bench::kLimits.width;
 constexpr int kBlockTokens = 32;
+// It has every term of the formula.
+constexpr Activation kCappedActivation{.slope = 1.7F, .cubic = 0.07F, .limit = 16, .up_offset = 1};
 
 // Few rows are a decode step's, of sequences at different depths, and many a prompt's.
 Batch step_of(Trial& trial, int rows, int depth) {
@@ -78,13 +80,15 @@ void check_experts(Trial& trial, DType type) {
   constexpr int kExperts = 2;
   const std::byte* first = trial.matrix(type, kWidth, kWidth).data;
   const std::byte* second = trial.matrix(type, kWidth, kWidth).data;
-  const ExpertTable table{trial.put<ExpertAddress>({{first, second, first}, {second, first, second}}),
-                          kExperts,
-                          kWidth,
-                          kWidth,
-                          type,
-                          type,
-                          type};
+  ExpertTable table{trial.put<ExpertAddress>({{first, second, first}, {second, first, second}}),
+                    kExperts,
+                    kWidth,
+                    kWidth,
+                    type,
+                    type,
+                    type};
+  table.activation = kCappedActivation;
+  table.biases = trial.rows(kExperts, 3 * kWidth).data;
   std::vector<int32_t> experts(size_t{kMany} * kExperts);
   for (size_t i = 0; i < experts.size(); ++i) experts[i] = static_cast<int32_t>((i + i / kExperts) % kExperts);
   const Routes routes{trial.put(experts), trial.put(std::vector(experts.size(), 0.5F)), kExperts};
@@ -98,28 +102,51 @@ void check_experts(Trial& trial, DType type) {
   });
 }
 
-// A decode step is deep enough for its keys to be split among blocks.
+// A decode step is deep enough for its keys to be split among blocks. The same queries attend to all keys, in two runs
+// as when KV is spilled, and then to some: those of a window with a sink or, in a latent layout, those of a list.
 void check_attention(Trial& trial, const KvShape& shape, DType type, int rows) {
-  constexpr int kGroup = 4, kRotated = 32;
-  const int depth = rows == 1 ? 288 : 48;
+  constexpr int kGroup = 4, kRotated = 32, kListed = 8;
+  const int depth = rows == 1 ? 288 : 56;
   const int size = shape.head_size;
   const KvLayout layout{kBlockTokens, std::min(shape.kv_heads, 2), size, 0, type, shape.latent_values};
   const int heads = kGroup * layout.kv_heads;
   const double tolerance = layout.quantized() ? kInt8Tolerance : kTolerance;
   const KvRun run = random_cache(trial, layout, depth);
   const Batch batch = step_of(trial, rows, depth);
+  const float* norm = trial.rows(1, size).data;
   const Qkv qkv{.q = trial.compare(trial.rows(rows, heads * size), kTolerance),
                 .k = trial.rows(rows, layout.kv_heads * size),
                 .v = trial.rows(rows, layout.kv_heads * size),
-                .rope = {.dims = std::min(kRotated, size), .frequencies = trial.put(std::vector(kRotated / 2, 0.01F))}};
-  const Attention attention{.out = trial.compare(trial.rows(rows, heads * layout.value_size()), tolerance),
-                            .log_sum = trial.compare(trial.rows(rows, heads), tolerance).data,
-                            .q = qkv.q,
-                            .scale = 1 / std::sqrt(static_cast<float>(size)),
-                            .layout = layout};
+                .q_norm = norm,
+                .k_norm = norm,
+                .epsilon = 1e-6F,
+                .rope = {.style = rows == 1 ? RopeStyle::kHalves : RopeStyle::kPairs,
+                         .dims = std::min(kRotated, size),
+                         .frequencies = trial.put(std::vector(kRotated / 2, 0.01F))},
+                .temperature = {.scale = 0.1F, .length = 16}};
+  const auto attention = [&] {
+    return Attention{.out = trial.compare(trial.rows(rows, heads * layout.value_size()), tolerance),
+                     .log_sum = trial.compare(trial.rows(rows, heads), tolerance).data,
+                     .q = qkv.q,
+                     .scale = 1 / std::sqrt(static_cast<float>(size)),
+                     .layout = layout};
+  };
+  const Attention all = attention();
+  Attention some = attention();
+  some.sinks = trial.rows(1, heads).data;
+  if (layout.latent()) {
+    std::vector<int32_t> keys(size_t{kListed} * rows);
+    for (int i = 0; i < std::ssize(keys); ++i) keys[i] = i % kListed * 4 + i / kListed % 4;
+    some.selected = trial.put(keys);
+    some.selected_count = kListed;
+  } else {
+    some.window = 20;
+  }
   trial.run([&] {
     trial.backend().rotate_and_store(batch, qkv, layout, run.table);
-    trial.backend().attend(batch, attention, run, false);
+    trial.backend().attend(batch, all, {run.table, 0, kBlockTokens}, false);
+    trial.backend().attend(batch, all, {run.table, kBlockTokens, run.end}, true);
+    trial.backend().attend(batch, some, run, false);
   });
 }
 
@@ -134,7 +161,7 @@ void check_gating(Trial& trial) {
   const Rows gate = trial.compare(trial.rows(kFew, kWidth), kTolerance);
   const Rows up = trial.rows(kFew, kWidth);
   trial.run([&] {
-    trial.backend().activate(gate, up, {});
+    trial.backend().activate(gate, up, kCappedActivation);
     trial.backend().apply_gates(gate, up);
   });
 }
@@ -150,23 +177,31 @@ Rows shuffled_logits(Trial& trial, int rows, int width, float spacing) {
 }
 
 void check_sample(Trial& trial) {
-  constexpr int kRows = 4;
+  constexpr int kRows = 6;
   const Rows logits = shuffled_logits(trial, kRows, Bench::kLimits.vocabulary, 0.125F);
   // A row is searched in parts, and the greedy draws find their best in the first and in the last.
   *trial.mirror_of(logits.row(0) + 1) = *trial.mirror_of(logits.row(2) - 1) = 1000;
-  const Draw* draws =
-      trial.put<Draw>({{}, {}, {.temperature = 2, .key = 1}, {.temperature = 4, .top_k = 40, .key = 2}});
+  const Draw* draws = trial.put<Draw>({{},
+                                       {},
+                                       {.temperature = 2, .key = 1},
+                                       {.temperature = 4, .top_k = 40, .key = 2},
+                                       {.temperature = 1, .top_p = 0.5F, .key = 3},
+                                       {.temperature = 1, .min_p = 0.5F, .key = 4}});
   TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(kRows), kRows);
   trial.run([&] { trial.backend().sample(tokens, logits, draws); });
 }
 
-void check_route(Trial& trial) {
+void check_route(Trial& trial, Scoring scoring) {
   constexpr int kPerToken = Bench::kLimits.experts_per_token, kRoutes = kFew * kPerToken;
   const Batch batch = step_of(trial, kFew, 8);
   const Rows logits = shuffled_logits(trial, kFew, Bench::kLimits.experts, 0.25F);
   const Routes routes{trial.compare_exactly(trial.take<int32_t>(kRoutes), kRoutes),
                       trial.compare(trial.rows(kFew, kPerToken), kTolerance).data, kPerToken};
-  trial.run([&] { trial.backend().route(batch, routes, logits, {}); });
+  Router router{.scoring = scoring};
+  if (scoring != Scoring::kSoftmax) {
+    router = {.scale = 2, .scoring = scoring, .bias = trial.rows(1, logits.width).data, .groups = 4, .groups_used = 2};
+  }
+  trial.run([&] { trial.backend().route(batch, routes, logits, router); });
 }
 
 // One routed expert is cached, and the two others are worth fetching from pinned memory.
@@ -303,7 +338,9 @@ std::vector<Check> checks_for(const SelfTestScope& scope) {
   add(true, "gather", check_gather);
   add(true, "activate and apply_gates", check_gating);
   add(true, "sample", check_sample);
-  add(scope.experts, "route", check_route);
+  for (const Scoring scoring : {Scoring::kSoftmax, Scoring::kSigmoid, Scoring::kRootSoftplus}) {
+    add(scope.experts, "route", check_route, scoring);
+  }
   add(scope.experts, "claim and fetch", check_fetch);
   add(scope.selection, "select", check_select);
   add(scope.hyper_connections, "read_streams and write_streams", check_hyper_connection);

@@ -47,6 +47,7 @@ void check_handoff(Trial& trial, const Batch& batch) {
   const Rows residual = trial.compare(trial.rows(batch.rows, kWidth), kTolerance);
   const Rows normed = trial.compare(trial.rows(batch.rows, kWidth), kTolerance);
   const float* weight = trial.rows(1, kWidth).data;
+  auto* time = trial.take_mapped<int64_t>(1);
   auto* first_row = trial.take_mapped<float>(kWidth);
   std::ranges::copy(trial.floats(kWidth), first_row);
 
@@ -62,7 +63,9 @@ void check_handoff(Trial& trial, const Batch& batch) {
       backend.add_reply(batch, mailbox, layer, residual);
     }
     backend.rms_norm(normed, residual, weight, 1e-6F);
+    backend.stamp(time);
   });
+  trial.interrupted = mailbox.control->abandoned != 0;
 }
 
 }  // namespace moraine::self_test

@@ -9,10 +9,17 @@ namespace {
 using self_test::Bench;
 using self_test::Trial;
 
-std::vector<Trial::Result> results_of(const self_test::Check& check, Bench& bench) {
-  Trial trial(bench);
-  check.run(trial);
-  return trial.results();
+// How the device's results differ from the CPU's, if they do.
+std::string compare(const self_test::Check& check, Bench& device, Bench& cpu) {
+  constexpr int kMostTries = 3;
+  for (int tries = 1;; ++tries) {
+    Trial expected(cpu);
+    check.run(expected);
+    Trial actual(device);
+    check.run(actual);
+    const bool interrupted = expected.interrupted || actual.interrupted;
+    if (!interrupted || tries == kMostTries) return find_mismatch(actual.results(), expected.results());
+  }
 }
 
 // An ordinary failure is thrown once. A sticky one is thrown by every call.
@@ -22,9 +29,8 @@ bool is_wedged(Backend& backend) {
 }
 
 std::optional<SelfTestFailure> try_check(const self_test::Check& check, Bench& device, Bench& cpu) {
-  const std::vector<Trial::Result> expected = results_of(check, cpu);
   try {
-    const std::string mismatch = find_mismatch(results_of(check, device), expected);
+    const std::string mismatch = compare(check, device, cpu);
     if (mismatch.empty()) return std::nullopt;
     return SelfTestFailure{fmt::format("{} {}", check.name, mismatch)};
   } catch (const self_test::Hang& hang) {

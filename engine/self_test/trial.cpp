@@ -38,10 +38,12 @@ std::byte* take_zeroed(Carver& carver, size_t bytes, size_t capacity, std::byte*
 // A check takes milliseconds, but another process may have the GPU for a while.
 void await_queue(Backend& backend) {
   constexpr int kSeconds = 5;
-  const auto start = Clock::now();
-  for (bool late = false; !backend.idle(); late = seconds_since(start) > kSeconds) {
-    if (late) throw Hang(fmt::format("did not finish in {} s", kSeconds));
+  constexpr double kLongestNap = 0.1;  // In a longer one, this process was stopped.
+  for (double waited = 0; !backend.idle();) {
+    if (waited > kSeconds) throw Hang(fmt::format("did not finish in {} s", kSeconds));
+    const auto start = Clock::now();
     std::this_thread::sleep_for(std::chrono::microseconds(50));
+    waited += std::min(seconds_since(start), kLongestNap);
   }
   backend.synchronize();
 }

@@ -102,6 +102,9 @@ class Trial {
   void run(const std::function<void()>& ops);
   std::vector<Result> results() const;
 
+  // Set by a check whose host thread was too late, as when the process is stopped. Its results may blame no one.
+  bool interrupted = false;
+
  private:
   std::byte* take_bytes(size_t bytes);
   std::byte* take_mapped_bytes(size_t bytes);

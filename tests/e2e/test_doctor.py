@@ -105,6 +105,8 @@ def test_a_wrong_kernel_is_named(doctor, simulate):
 
 
 def test_a_fall_back_is_a_fault_until_it_is_accepted(doctor, simulate):
+    simulate("old_code")
+    assert_one_fault(doctor(GPU), "build 0", "slower ones for sm_75", "-DCMAKE_CUDA_ARCHITECTURES=86")
     simulate("no_waiting")
     assert_one_fault(doctor(GPU), "kernels 0", "without kernel overlap", "gpu.graphs=no-overlap")
     assert not faults(doctor(GPU, "gpu.graphs=no-overlap"))

@@ -190,6 +190,21 @@ def test_a_self_test_that_wedges_the_gpu_starts_the_program_again(serve, simulat
     assert re.search(said, server.log())
 
 
+def test_settings_from_a_pipe_are_not_lost_in_a_restart(moraine, simulate):
+    simulate("graph_crashes")
+    arguments = ["serve", MODEL, "--port=0", "--config=/dev/stdin", *on_gpu()]
+    result = moraine(*arguments, input=b'[server]\napi_key = "sesame"\n')
+    assert result.returncode == 3
+    assert re.search("pipe.*gpu.graphs=off", result.stderr.decode().splitlines()[-1])
+
+
+def test_a_host_tier_that_must_be_pinned_and_cannot_is_not_blamed_on_vram(moraine, simulate):
+    simulate("most_pinned=1000000")
+    result = moraine("run", MODEL, "Hello", *on_gpu("kv.vram=0", "kv.host=64MiB"))
+    assert result.returncode == 3
+    assert re.search("refused to pin kv.host .*kv.vram=auto", result.stderr.decode().splitlines()[-1])
+
+
 def test_graphs_can_be_turned_off(start):
     assert "warning" not in start("graph_hangs", "gpu.graphs=off").log()
 
