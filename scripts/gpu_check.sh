@@ -37,10 +37,11 @@ trap 'rm -rf "$scratch" "$model_folder"' EXIT
 unset MORAINE_CUDA_MODULE MORAINE_CUDA_OVERLAP
 export MORAINE_REQUIRE_GPU=1 MORAINE_FIXTURES=$PWD/tests/fixtures PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 XDG_CACHE_HOME=$scratch
 readonly PART_SECONDS=${MORAINE_CHECK_SECONDS:-525}
-readonly ON_GPU=(--set 'gpu.devices=[0]' --set kv.disk=0)
+on_gpu=(--set 'gpu.devices=[0]')
 
 if $simulated; then
   export MORAINE_CUDA_MODULE=$PWD/libmoraine_cuda_simulated.so
+  on_gpu+=(--set model.context=384) # The warm-up reads a prompt of that length.
 elif [[ $(ldd ./libmoraine_cuda.so 2>&1) =~ (libcublas\.so[.0-9]*)\ =\>\ not\ found ]]; then
   # cuBLAS may be with a toolkit that is off the library path, or in a Python package.
   packages=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
@@ -152,13 +153,13 @@ check_ops() {
 # oracle NAME SETTING...
 oracle() {
   # The checker keeps its servers' logs to itself, so they write to this step's output.
-  local server="bash -c 'exec \"\$@\" 2>>\"\$0\"' $scratch/servers ./moraine serve {model} --port {port} --set gpu.devices=[0]"
+  local server="bash -c 'exec \"\$@\" 2>>\"\$0\"' $scratch/servers ./moraine serve {model} --port {port} ${on_gpu[*]}"
   : >"$scratch/servers"
   # shellcheck disable=SC2016,SC2046
   step "oracle $1" 150 bash -c '"$@"; code=$?; grep -aE "warning|error|no room" "$0" | sort -u; exit $code' "$scratch/servers" \
     python3 tools/oracle/check.py --timeout 120 --server "$server $(printf -- '--set %s ' "${@:2}")" tests/fixtures/models $(either '' "$tiny")
 }
-tiny=deepseek2-odd-new
+tiny=deepseek2-odd-old
 
 # write_model PRESET ARGUMENT...
 write_model() {
@@ -173,16 +174,17 @@ write_model() {
 
 # bench NAME PROMPTS TOKENS ARGUMENT...
 bench() {
-  local prompts=$2 tokens=$3
-  ! $simulated || prompts=$((${2%%,*} > 0 ? 4 : 0)) tokens=2
-  step "bench $1" 180 ./moraine bench "$model" "${ON_GPU[@]}" --prompt "$prompts" --generate "$tokens" "${@:4}" &&
+  local prompts=$2 tokens=$3 small=()
+  ! $simulated || prompts=$((${2%%,*} > 0 ? 4 : 0)) tokens=2 small=(--set model.context=32)
+  step "bench $1" 180 ./moraine bench "$model" "${on_gpu[@]}" --set kv.disk=0 --prompt "$prompts" --generate "$tokens" "${small[@]}" "${@:4}" &&
     quote '^(bandwidth|prefill|decode) '
 }
 
 part_first() {
-  step "doctor and self-test" 90 ./moraine doctor "${ON_GPU[@]}" --set server.port=0
+  step "doctor and self-test" 90 ./moraine doctor "${on_gpu[@]}" --set kv.disk=0 --set server.port=0
   quote '^(ok|warning|fault) +(driver|gpu|kernels|pinning)|^ {20}' 24
-  step "bundled model" 60 ./moraine run models/demo.gguf "Good evening." --temperature 0 --max-tokens "$(either 48 1)" "${ON_GPU[@]}" &&
+  step "bundled model" 60 ./moraine run models/demo.gguf "Good evening." --temperature 0 --max-tokens "$(either 48 1)" "${on_gpu[@]}" --set kv.disk=0 \
+    --set model.context="$(either auto 24)" --set server.parallel="$(either auto 1)" &&
     quote '^[A-Z[]' 3
   check_ops
   # shellcheck disable=SC2046
@@ -198,7 +200,6 @@ part_oracle() {
   oracle vram experts.vram=auto
   oracle host experts.vram=0
   oracle kv-on-disk kv.vram=0 kv.host=0
-  $simulated && return
   oracle kv-on-host kv.vram=0
   oracle mmap experts.vram=300KiB experts.mode=mmap
   oracle little-ram experts.vram=0 experts.host=200KiB
@@ -213,7 +214,7 @@ part_sanitizer() {
   ! $simulated || sanitize=(env -u) # The simulator makes such checks of its own.
   step "compute-sanitizer is there" 10 bash -c "command -v ${sanitize[0]} || { echo 'error: install the CUDA Toolkit'; exit 1; }" || return
   for tool in memcheck synccheck racecheck; do
-    step "$tool self-test" 120 "${sanitize[@]}" "$tool" ./moraine doctor "${ON_GPU[@]}" --set server.port=0 --set gpu.graphs=off
+    step "$tool self-test" 120 "${sanitize[@]}" "$tool" ./moraine doctor "${on_gpu[@]}" --set kv.disk=0 --set server.port=0 --set gpu.graphs=off
   done
   for suite in $(op_suites); do
     step "memcheck $suite" 60 "${sanitize[@]}" memcheck ./ops_tests --gtest_brief=1 --gtest_filter="On/$suite.*/$ops_device"
@@ -221,13 +222,15 @@ part_sanitizer() {
 }
 
 part_speed() {
+  local quarter
+  quarter=$(either 4.39GB 30KiB)
   write_model qwen3-30b-a3b || return
   bench "experts in RAM" 32,512,4096 128 --set experts.vram=0
   bench "all in VRAM" 512,4096 128
   bench "eight sequences" 0 128 --sequences 8 --repeat 1 --set experts.vram=0
-  bench "a quarter, uniform" 0 128 --set experts.vram=4.39GB
+  bench "a quarter, uniform" 0 128 --set experts.vram="$quarter"
   write_model qwen3-30b-a3b --local || return
-  bench "a quarter, local" 0 512 --set experts.vram=4.39GB
+  bench "a quarter, local" 0 512 --set experts.vram="$quarter"
   bench "no overlap" 0 128 --set gpu.graphs=no-overlap
   bench "no graphs, in RAM" 0 128 --set experts.vram=0 --set gpu.graphs=off
   bench "mapped" 4096 16 --repeat 1 --set experts.vram=0 --set experts.mode=mmap

@@ -23,7 +23,7 @@ Activations lay_out_activations(Carver& carver, const ModelShape& shape, const O
           .output_residual = carver.take<float>(static_cast<size_t>(limits.sequences) * shape.residual_width())};
 }
 
-// Three minutes: well beyond the mailbox's patience, and beyond a rehearsal on the slowest card.
+// Three minutes: well beyond the mailbox's patience, which is all that a graph waits for.
 constexpr std::chrono::seconds kHangTick{10};
 constexpr int kHangTicks = 18;
 
@@ -197,7 +197,7 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const Sizes& sizes
     backend_.download(host, device, sizeof(float) * values);
     recorder_.count(kStepBytes, sizeof(float) * values);
   };
-  // Only graphs and rehearsals are watched. Another step may rightly take as long as the CPU and the disk do.
+  // Only graphs are watched. An eager step may rightly take as long as the CPU and the disk do.
   const auto watch = [&](bool watched) {
     if (hang_guard_) hang_guard_->watch(watched);
   };
@@ -212,7 +212,6 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const Sizes& sizes
         enqueue(sizes);
       });
     } else {
-      watch(sizes.rehearses);
       enqueue(sizes);
     }
     size_t at = 0;
