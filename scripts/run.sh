@@ -17,6 +17,8 @@ answer_on_cpu() {
 
 demo_runs() { "$build/moraine" run --max-tokens 2 "$@" -- "$demo" Hello >/dev/null 2>&1; }
 
+fails_self_test() { [[ $("$build/moraine" plan --json -- "$model" 2>&1) == *"fails its self-test"* ]]; }
+
 if [[ -z $model ]] && ! model=$("$build/moraine" pull "$chat_model"); then
   model=$demo
   echo "Falling back to the bundled $model, which only recites Jane Austen." >&2
@@ -32,8 +34,9 @@ fi
 status=$?
 
 # Status 2 is bad input, and 130 and 143 are the user's signals. Of the other failures, the card is to blame for those
-# in which even the tiny demonstration runs only without it. A model that is too large is refused as ever.
+# in which it fails this model's self-test, or even the tiny demonstration runs only without it. A model that is too
+# large is refused as ever.
 case $status in 0 | 2 | 130 | 143) exit "$status" ;; esac
-if demo_runs || ! demo_runs "${on_cpu[@]}"; then exit "$status"; fi
+fails_self_test || { ! demo_runs && demo_runs "${on_cpu[@]}"; } || exit "$status"
 echo "The NVIDIA card cannot be used, for the reason above. \`$build/moraine doctor\` checks it." >&2
 answer_on_cpu

@@ -12,6 +12,7 @@ model=${{*: -2:1}} device=GPU
 [[ $* != *gpu.devices=none* ]] || device=CPU
 [[ $model != bad.gguf ]] || exit 2
 [[ $model != huge.gguf ]] || {{ echo "does not fit" >&2; exit 3; }}
+[[ "$device $*" != GPU*odd.gguf* ]] || {{ echo "GPU 0 fails its self-test" >&2; exit 3; }}
 [[ $device == CPU || {card} == 0 ]] || {{ echo "the driver is too old" >&2; exit {card}; }}
 echo "$device $model ${{*: -1}}"
 """
@@ -37,6 +38,11 @@ def test_a_card_that_works_is_used(run):
 def test_offline_the_demonstration_answers(run):
     status, answer, log = run(pull=1)
     assert (status, answer, "Jane Austen" in log) == (0, "GPU models/demo.gguf -$a 'b'\n", True)
+
+
+def test_a_card_that_is_wrong_only_in_this_models_types_gives_way_to_the_cpu(run):
+    status, answer, log = run("odd.gguf")
+    assert (status, answer, "Answering on the CPU" in log) == (0, "CPU odd.gguf -$a 'b'\n", True)
 
 
 @pytest.mark.parametrize("card", [1, 3, 139])
