@@ -1,4 +1,5 @@
 #include <csignal>
+#include <mutex>
 #include <shared_mutex>
 
 #include "app/api/router.h"
