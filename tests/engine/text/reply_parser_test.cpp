@@ -55,6 +55,8 @@ Reply parse(std::string_view syntax, const std::string& text, const Scene& scene
     Strings pieces;
     for (size_t at = 0; at < text.size(); at += pieces.back().size()) {
       pieces.push_back(text.substr(at, 1 + random() % longest));
+      // A token with such a name would end the reply, and be no text.
+      if (pieces.back() == "<|end|>" || pieces.back() == "<|call|>") pieces.back().pop_back();
     }
     EXPECT_EQ(parse_pieces(syntax, pieces, scene), whole) << text;
   }
