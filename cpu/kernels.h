@@ -60,7 +60,8 @@ struct Softmax {
 // One unit of flash attention: queries of one sequence that share a KV head, against the keys [begin, end). A query
 // adds its keys one after another, so its bits depend neither on the tile's other queries nor on where tiles end.
 struct AttentionTile {
-  static constexpr int kMaxQueries = 32;
+  static constexpr int kMaxQueries = 64;
+  static constexpr int kChunkKeys = 32;
 
   int count = 0;
   const float* queries[kMaxQueries] = {};
@@ -78,6 +79,9 @@ struct AttentionTile {
   Softmax* softmax = nullptr;             // [count]
   int extent = 0;                         // of `biases`, or 0 if there are none
   const float* biases[kMaxQueries] = {};  // see Attention::distance_bias
+  // For a latent layout with no list: a promise that these queries' keys are only ever cut into tiles at multiples of
+  // kChunkKeys. A kernel may then round each such chunk as a whole.
+  bool has_whole_chunks = false;
 };
 
 // One token's step of a DeltaRule, for one head. q and k are already scaled.

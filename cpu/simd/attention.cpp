@@ -1,386 +1,334 @@
-// Flash attention over paged keys and values. With many queries, as in prefill, each takes a SIMD lane, so that the
-// online softmax never crosses lanes (ManyQueries). With few, each query's head is spread over the lanes instead
-// (Query).
+// Flash attention over paged keys and values, in float. A *chunk* of keys meets the tile's queries a *group* of up to
+// four at a time, with each head spread over the lanes. f16 keys go from the cache straight into the products.
 //
-// Both give the same bits. A score is the butterfly sum of kLanes chains, chain c having the head's values c,
-// c + kLanes and so on. Weights and values are added in the order of the keys.
-
-#include "cpu/address.h"
-#include "cpu/simd/entry.h"
-#include "cpu/simd/vector.h"
+// A query's bits do not depend on its group. A score is the butterfly sum of kLanes chains, chain c having the head's
+// values c, c + kLanes and so on. Weights and values are added in the order of the keys.
+#include "cpu/simd/softmax.h"
 
 namespace moraine::cpu::MORAINE_ISA {
 namespace {
 
-constexpr int kKeys = 16;  // taken at a time
-constexpr int kMaxSize = KvLayout::kMaxLatentSize;
-constexpr int kFewQueries = kLanes - 1;
-constexpr float kMasked = -__builtin_inff();
+constexpr int kKeys = 16;  // in a chunk
+constexpr int kLargestGroup = 4;
+constexpr int kMostQueries = 32;  // that share a pass over the keys
 
-// Adding this rounds a float of under 2^22 to an integer, and leaves that in the low bits.
-constexpr float kRound = 12582912.0F;
+using Four = float __attribute__((vector_size(4 * kLargestGroup)));
 
-MORAINE_INLINE Floats rounded(Floats x) { return (x + kRound) - kRound; }
-
-// 2^n for a whole n of at most 0, or 0 where that would not be a normal float.
-MORAINE_INLINE Floats power_of_two(Floats n) {
-  return n < -125.0F ? Floats{} : Floats((Words(n + kRound) + 127) << 23);
-}
-
-// 2^(score - top). Its digits come from the score alone, by a Taylor series, and `top` only moves the exponent.
-MORAINE_INLINE Floats weight_of(Floats score, Floats top) {
-  const Floats whole = rounded(score);
-  const Floats rest = score - whole;
-  Floats series = splat(1.5403530e-4F);
-  for (const float coefficient : {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, 0.69314718F, 1.0F}) {
-    series = fused(series, rest, splat(coefficient));
-  }
-  const Floats power = power_of_two(whole - top);
-  return power == 0.0F ? Floats{} : series * power;  // A masked score's series is NaN.
-}
-
-// The kKeys keys and values from a multiple of kKeys, in float, each padded with zeros to whole vectors. Those outside
-// the tile's range are zeros.
-class Chunk {
- public:
-  explicit Chunk(const AttentionTile& tile)
-      : tile_(tile),
-        vectors_(ceil_div(tile.layout.head_size, kLanes)),
-        neighbours_(tile.listed == nullptr && (tile.layout.block_tokens | tile.begin) % kKeys == 0 ? kKeys : 1) {}
-
-  int vectors() const { return vectors_; }
-  int value_vectors() const { return ceil_div(tile_.layout.value_size(), kLanes); }
-  const Floats* row(int key) const { return rows_ + key * vectors_; }
-  float element(int key, int i) const { return reinterpret_cast<const float*>(row(key))[i]; }
-
-  MORAINE_INLINE void load_keys(int position) { load(position, tile_.kv_head); }
-  MORAINE_INLINE void load_values(int position) {
-    if (!tile_.layout.latent()) load(position, tile_.layout.kv_heads + tile_.kv_head);
-  }
-
- private:
-  std::byte* block(int position) const { return untagged(tile_.blocks[position / tile_.layout.block_tokens]); }
-
-  void load(int position, int head) {
-    const auto key = [&](int index) { return tile_.listed == nullptr ? index : tile_.listed[index]; };
-    Floats* out = rows_;
-    const int first = larger(position, tile_.begin);
-    while (out != row(first - position)) *out++ = Floats{};
-    for (int index = first; index < smaller(position + kKeys, tile_.end); index += neighbours_) {
-      const int count = smaller(neighbours_, tile_.end - index);
-      const int next = key(index + kKeys < tile_.end ? index + kKeys : index);
-      out = tile_.layout.quantized() ? decode_codes(out, head, key(index), count, next)
-                                     : widen_halves(out, head, key(index), count, next);
+// Where one head of a chunk's keys is stored. The keys outside the tile's range are left out.
+struct Stored {
+  void locate(const AttentionTile& tile, int head, int position) {
+    const KvLayout& layout = tile.layout;
+    first = larger(tile.begin - position, 0);
+    end = smaller(tile.end - position, kKeys);
+    bytes = layout.size_of(head) * (layout.quantized() ? 1 : 2);
+    adjacent = tile.listed == nullptr && layout.block_tokens % kKeys == 0;
+    for (int i = first; i < (adjacent ? smaller(first + 1, end) : end); ++i) {
+      const int key = tile.listed == nullptr ? position + i : tile.listed[position + i];
+      std::byte* block = block_of(tile, key);
+      if (layout.quantized()) __builtin_prefetch(layout.scales(block, head, key), 0, 2);
+      rows[i] = layout.quantized() ? reinterpret_cast<std::byte*>(layout.codes(block, head, key))
+                                   : reinterpret_cast<std::byte*>(layout.halves(block, head, key));
     }
-    while (out != row(kKeys)) *out++ = Floats{};
+    if (!adjacent || first >= end) return;
+    const std::byte* row = rows[first];
+    for (int i = first + 1; i < end; ++i) rows[i] = row += bytes;
   }
 
-  // widen_halves() and decode_codes() convert `count` keys to float, prefetch the keys at `next`, and return the end of
-  // what they wrote.
-  MORAINE_INLINE Floats* widen_halves(Floats* out, int head, int position, int count, int next) {
-    const int size = tile_.layout.size_of(head);
-    const uint16_t* halves = tile_.layout.halves(block(position), head, position);
-    const uint16_t* ahead = tile_.layout.halves(block(next), head, next);
-    for (int key = 0; key < count; ++key, out += vectors_) {
-      for (int i = 0; i < size; i += kLanes) {
-        __builtin_prefetch(ahead + key * size + i, 0, 2);
-        out[i / kLanes] = read_partial<2>(halves + key * size + i, size - i, read_f16);
-      }
+  // Leaves the keys to be prefetched a little at a time, in `turns` turns. Keys that lie apart are prefetched now.
+  void start_prefetch(int turns) {
+    if (adjacent && first < end) {
+      ahead = rows[first];
+      step = (end - first) * bytes / turns;
+      return;
     }
-    return out;
-  }
-
-  MORAINE_INLINE Floats* decode_codes(Floats* out, int head, int position, int count, int next) {
-    const KvLayout& layout = tile_.layout;
-    const uint8_t* codes = layout.codes(block(position), head, position);
-    const uint16_t* scales = layout.scales(block(position), head, position);
-    const uint8_t* codes_ahead = layout.codes(block(next), head, next);
-    const uint16_t* scales_ahead = layout.scales(block(next), head, next);
-    const int groups = layout.size_of(head) / kv_q8::kGroup;
-    for (int key = 0; key < count; ++key, out += vectors_) {
-      Floats* to = out;
-      for (int group = key * groups; group < (key + 1) * groups; ++group) {
-        __builtin_prefetch(codes_ahead + group * kv_q8::kGroup, 0, 2);
-        __builtin_prefetch(scales_ahead + group, 0, 2);
-        const Floats scale = splat(_cvtsh_ss(scales[group]));
-        const Floats zero = scale * float{kv_q8::kZero};
-        for (int i = 0; i < kv_q8::kGroup; i += kLanes) {
-          *to++ = fused(to_floats(read_u8(codes + group * kv_q8::kGroup + i)), scale, -zero);
-        }
-      }
+    step = 0;
+    for (int key = first; key < end; ++key) {
+      for (int at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(rows[key] + at, 0, 2);
     }
-    return out;
   }
 
-  const AttentionTile& tile_;
-  int vectors_;
-  int neighbours_;  // keys of a chunk that are contiguous in memory
-  Floats rows_[kKeys * kMaxSize / kLanes];
+  const std::byte* rows[kKeys];
+  int first = 0;
+  int end = 0;
+  int bytes = 0;
+  bool adjacent = false;
+  const std::byte* ahead = reinterpret_cast<const std::byte*>(this);
+  size_t step = 0;
 };
 
-// A score, in bits, with its query's Attention::distance_bias for the key.
-MORAINE_INLINE float with_bias(float score, const AttentionTile& tile, int query, int key) {
-  const int distance = tile.positions[query] - key;
-  if (distance < 0 || distance >= tile.extent) return score;
-  return __builtin_fmaf(tile.biases[query][distance], Softmax::kBitsPerNat, score);
+// One turn of prefetching, by a loop that reads kBytes in each of its own.
+template <int kBytes>
+MORAINE_INLINE void prefetch_turn(const std::byte*& ahead, size_t step) {
+  for (size_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(ahead + at, 0, 2);
+  ahead += step;
 }
 
-MORAINE_INLINE int first_chunk(const AttentionTile& tile) { return tile.begin / kKeys * kKeys; }
-
-// The values from `first` on of a row of `size`, and then zeros.
-MORAINE_INLINE Floats read_part(const float* row, int first, int size) {
-  return read_partial<4>(row + first, size - first, read<Floats>);
-}
-
-MORAINE_INLINE void write_part(float* row, int first, int size, Floats values) {
-  if (size - first >= kLanes) return write(row + first, values);
-  __builtin_memcpy(row + first, &values, sizeof(float) * (size - first));
-}
-
-MORAINE_INLINE Floats scaled_query(const AttentionTile& tile, int query, int first) {
-  return read_part(tile.queries[query], first, tile.layout.head_size) * (tile.scale * Softmax::kBitsPerNat);
-}
-
-// Up to kVectors * kLanes queries from `first`, a lane each.
-template <int kVectors>
-class ManyQueries {
+// One head of each chunk in turn, as rows of whole vectors of T: uint16_t for f16 that is read in place, and else
+// float. The keys outside the tile's range are zeros.
+template <class T>
+class Chunks {
  public:
-  ManyQueries(const AttentionTile& tile, int first)
-      : tile_(tile), first_(first), count_(smaller(kVectors * kLanes, tile.count - first)) {
-    for (int v = 0; v < kVectors; ++v) {
-      const auto query = [&](int lane) { return first + smaller(v * kLanes + lane, count_ - 1); };
-      for (int lane = 0; lane < kLanes; ++lane) {
-        last_[v][lane] = smaller(tile.positions[query(lane)], tile.end - 1);
-        first_key_[v][lane] = larger(tile.first_keys[query(lane)], tile.begin);
-        top_[v][lane] = tile.softmax[query(lane)].top;
-        sum_[v][lane] = tile.softmax[query(lane)].sum;
+  Chunks(const AttentionTile& tile, int head, int position) : tile_(tile), head_(head) {
+    next.locate(tile, head, position);
+  }
+
+  // Call it for each chunk in order.
+  void move_to(int position, int prefetch_turns) {
+    static constexpr T kZeros[kMaxSize] = {};
+    for (int i = 0; i < kKeys; ++i) {
+      if (i < next.first || i >= next.end) {
+        rows[i] = kZeros;
+      } else if constexpr (std::is_same_v<T, float>) {
+        Floats* row = widened_ + i * ceil_div(tile_.layout.size_of(head_), kLanes);
+        if (!next.adjacent || i == next.first) {
+          const int key = tile_.listed == nullptr ? position + i : tile_.listed[position + i];
+          widen_keys(row, tile_, head_, key, next.adjacent ? next.end - i : 1);
+        }
+        rows[i] = reinterpret_cast<const float*>(row);
+      } else {
+        rows[i] = reinterpret_cast<const T*>(next.rows[i]);
       }
-      spread(queries_, v, size_, [&](int lane, int i) { return scaled_query(tile, query(lane), i); });
-      spread(out_, v, values_,
-             [&](int lane, int i) { return read_part(tile.out + query(lane) * values_, i, values_); });
+    }
+    next.locate(tile_, head_, position + kKeys);
+    next.start_prefetch(prefetch_turns);
+  }
+
+  const T* rows[kKeys];
+  Stored next;
+
+ private:
+  const AttentionTile& tile_;
+  int head_;
+  Floats widened_[std::is_same_v<T, float> ? kKeys * kMaxSize / kLanes : 1];
+};
+
+// Lane i of the result is the largest of the lanes that are a multiple of kApart from i.
+template <int kApart>
+MORAINE_INLINE Floats largest_across(Floats v) {
+  if constexpr (kApart >= kLanes) {
+    return v;
+  } else {
+    return largest_across<2 * kApart>(larger(v, shuffle<[](int lane) { return lane ^ kApart; }>(v, v)));
+  }
+}
+
+// The running state of a group of queries. In a vector of scores, lane i belongs to query i % kQueries, and to the
+// vector's key number i / kQueries.
+template <int kQueries>
+class Group {
+ public:
+  // `memory` has room for memory_vectors(). A group that the tile cannot fill repeats its last query.
+  void start(const AttentionTile& tile, int first, Floats* memory) {
+    first_ = first;
+    count_ = smaller(kQueries, tile.count - first);
+    vectors_ = ceil_div(tile.layout.head_size, kLanes);
+    value_vectors_ = ceil_div(tile.layout.value_size(), kLanes);
+    queries_ = memory;
+    sums_ = Four{};
+    weights_[kParts] = Floats{};
+    out_ = memory + kQueries * vectors_;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int query = query_of(lane % kQueries);
+      first_key_[lane] = larger(tile.first_keys[query], tile.begin) - lane / kQueries;
+      last_key_[lane] = smaller(tile.positions[query], tile.end - 1) - lane / kQueries;
+      top_[lane] = tile.softmax[query].top;
+    }
+    const int values = tile.layout.value_size();
+    for (int q = 0; q < kQueries; ++q) {
+      sums_[q] = tile.softmax[query_of(q)].sum;
+      for (int i = 0; i < vectors_; ++i) queries_[i * kQueries + q] = scaled_query(tile, query_of(q), i * kLanes);
+      for (int i = 0; i < value_vectors_; ++i) {
+        out_[i * kQueries + q] = read_part(tile.out + query_of(q) * values, i * kLanes, values);
+      }
     }
   }
 
-  void run() {
-    Chunk chunk(tile_);
-    for (int position = first_chunk(tile_); position < tile_.end; position += kKeys) {
-      chunk.load_keys(position);
-      score(chunk);
-      if (tile_.extent > 0) add_biases(position);
-      weigh(position);
-      chunk.load_values(position);
-      mix(chunk);
+  int memory_vectors() const { return kQueries * (vectors_ + value_vectors_); }
+
+  // The turns that a chunk gives to prefetching the next one's keys, and its values.
+  int key_turns() const { return kParts * vectors_; }
+  int value_turns() const { return value_vectors_ / kStrip * kKeys; }
+
+  // Takes in the chunk from `position`.
+  template <class T>
+  MORAINE_INLINE void take(const AttentionTile& tile, int position, Chunks<T>& keys, Chunks<T>& values) {
+    score(keys);
+    if (tile.extent > 0) add_biases(tile, position);
+    weigh(position);
+    const int strips = value_vectors_ / kStrip;
+    const std::byte* ahead = values.next.ahead;
+    const size_t step = &values == &keys ? 0 : values.next.step;
+    for (int strip = 0; strip < strips; ++strip) {
+      mix<kStrip>(values.rows, strip * kStrip, [&] { prefetch_turn<2 * kLanes * kStrip>(ahead, step); });
     }
-    for (int v = 0; v < kVectors; ++v) write_results(v);
+    values.next.ahead = ahead;
+    int done = strips * kStrip;
+    if constexpr (kStrip > 4) {
+      for (; done + 4 <= value_vectors_; done += 4) mix<4>(values.rows, done, [] {});
+    }
+    for (; done < value_vectors_; ++done) mix<1>(values.rows, done, [] {});
+  }
+
+  void write_results(const AttentionTile& tile) const {
+    const int values = tile.layout.value_size();
+    for (int q = 0; q < count_; ++q) {
+      tile.softmax[first_ + q] = {top_[q], sums_[q]};
+      for (int i = 0; i < value_vectors_; ++i) {
+        write_part(tile.out + (first_ + q) * values, i * kLanes, values, out_[i * kQueries + q]);
+      }
+    }
   }
 
  private:
-  static constexpr int kUnroll = 8 / kVectors;
+  static constexpr int kPartKeys = kLanes / kQueries;  // whose scores fill a vector
+  static constexpr int kParts = kKeys / kPartKeys;
+  static constexpr int kStrip = smaller(kLanes / kQueries, 8);  // vectors of values that are mixed at a time
 
-  // Gives each lane of one vector a row of `size` values. part_of(lane, i) reads that row's values from i on.
-  template <class Reader>
-  MORAINE_INLINE static void spread(Floats (*to)[kVectors], int v, int size, const Reader& part_of) {
-    for (int i = 0; i < size; i += kLanes) {
-      Floats square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = part_of(lane, i);
-      transpose(square);
-      for (int j = 0; j < kLanes; ++j) to[i + j][v] = square[j];
-    }
+  int query_of(int q) const { return first_ + smaller(q, count_ - 1); }
+  MORAINE_INLINE float weight(int key, int q) const {
+    return reinterpret_cast<const float*>(weights_)[key * kQueries + q];
   }
 
-  void write_results(int v) const {
-    const int first = first_ + v * kLanes;
-    const int count = smaller(kLanes, count_ - v * kLanes);
-    for (int lane = 0; lane < count; ++lane) tile_.softmax[first + lane] = {top_[v][lane], sum_[v][lane]};
-    for (int i = 0; i < values_; i += kLanes) {
-      Floats square[kLanes];
-      for (int j = 0; j < kLanes; ++j) square[j] = out_[i + j][v];
-      transpose(square);
-      for (int lane = 0; lane < count; ++lane)
-        write_part(tile_.out + (first + lane) * values_, i, values_, square[lane]);
+  // The lanes are added up afterwards, so that the products never wait for that.
+  template <class T>
+  MORAINE_INLINE void score(Chunks<T>& keys) {
+    Floats chains[kParts][kLanes];
+    const std::byte* ahead = keys.next.ahead;
+    const size_t step = keys.next.step;
+    for (int part = 0; part < kParts; ++part) {
+      const T* const* rows = keys.rows + part * kPartKeys;
+      Floats sums[kLanes] = {};
+#pragma GCC unroll 2
+      for (int i = 0; i < vectors_; ++i) {
+        prefetch_turn<2 * kLanes * kPartKeys>(ahead, step);
+        Floats queries[kQueries];
+        unroll<kQueries>([&](auto q) { queries[q] = in_register(queries_[i * kQueries + q]); });
+        unroll<kPartKeys>([&](auto k) {
+          const Floats key = vector_at(rows[k], i);
+          unroll<kQueries>([&](auto q) { sums[k * kQueries + q] = fused(queries[q], key, sums[k * kQueries + q]); });
+        });
+      }
+      unroll<kLanes / 2>([&](auto i) { chains[part][i] = add_butterfly<kLanes / 2>(sums[i], sums[i + kLanes / 2]); });
     }
+    keys.next.ahead = ahead;
+    for (int part = 0; part < kParts; ++part) weights_[part] = row_sums<kLanes / 4>(chains[part]);
   }
 
-  MORAINE_INLINE void score(const Chunk& chunk) {
-    const int padded = chunk.vectors() * kLanes;
-    for (int key = 0; key < kKeys; key += kUnroll) {
-      Floats chains[kLanes][kUnroll * kVectors];
-#pragma GCC unroll 1
-      for (int chain = 0; chain < kLanes; ++chain) {
-        Floats sums[kUnroll][kVectors] = {};
-        for (int i = chain; i < padded; i += kLanes) {
-          for (int k = 0; k < kUnroll; ++k) {
-            const Floats element = splat(chunk.element(key + k, i));
-            for (int v = 0; v < kVectors; ++v) sums[k][v] = fused(queries_[i][v], element, sums[k][v]);
-          }
-        }
-        unroll<kUnroll * kVectors>([&](auto i) { chains[chain][i] = sums[i / kVectors][i % kVectors]; });
-      }
-      for (int i = 0; i < kUnroll * kVectors; ++i) {
-        scores_[key + i / kVectors][i % kVectors] = butterfly_sum<kLanes>(&chains[0][0] + i, kUnroll * kVectors);
-      }
-    }
-  }
-
-  void add_biases(int position) {
-    for (int q = 0; q < count_; ++q) {
-      if (tile_.positions[first_ + q] - position - kKeys >= tile_.extent) continue;
-      for (int key = 0; key < kKeys; ++key) {
-        Floats& scores = scores_[key][q / kLanes];
-        scores[q % kLanes] = with_bias(scores[q % kLanes], tile_, first_ + q, position + key);
-      }
+  // Adds Attention::distance_bias to the scores, which are in bits.
+  void add_biases(const AttentionTile& tile, int position) {
+    for (int i = 0; i < kKeys * kQueries; ++i) {
+      const int query = query_of(i % kQueries);
+      const int distance = tile.positions[query] - position - i / kQueries;
+      if (distance < 0 || distance >= tile.extent) continue;
+      Floats& scores = weights_[i / kLanes];
+      scores[i % kLanes] = __builtin_fmaf(tile.biases[query][distance], Softmax::kBitsPerNat, scores[i % kLanes]);
     }
   }
 
   // The online softmax: masks the chunk's scores, raises the top, and turns the scores into weights.
   MORAINE_INLINE void weigh(int position) {
-    for (int v = 0; v < kVectors; ++v) {
-      Floats largest = splat(kMasked);
-      for (int key = 0; key < kKeys; ++key) {
-        scores_[key][v] =
-            ((last_[v] >= position + key) & (first_key_[v] <= position + key)) != 0 ? scores_[key][v] : splat(kMasked);
-        largest = larger(largest, scores_[key][v]);
-      }
-      const Floats top = larger(top_[v], rounded(largest));
-      kept_[v] = power_of_two(top_[v] - top);
-      top_[v] = top;
-      sum_[v] *= kept_[v];
-      for (auto& scores : scores_) sum_[v] += scores[v] = weight_of(scores[v], top);
-    }
-  }
-
-  MORAINE_INLINE void mix(const Chunk& chunk) {
-    for (int i = 0; i < values_; i += kUnroll) {
-      Floats sums[kUnroll][kVectors];
-      for (int k = 0; k < kUnroll; ++k) {
-        for (int v = 0; v < kVectors; ++v) sums[k][v] = out_[i + k][v] * kept_[v];
-      }
-#pragma GCC unroll 2
-      for (int key = 0; key < kKeys; ++key) {
-        for (int k = 0; k < kUnroll; ++k) {
-          const Floats element = splat(chunk.element(key, i + k));
-          for (int v = 0; v < kVectors; ++v) sums[k][v] = fused(scores_[key][v], element, sums[k][v]);
-        }
-      }
-      for (int k = 0; k < kUnroll; ++k) {
-        for (int v = 0; v < kVectors; ++v) out_[i + k][v] = sums[k][v];
-      }
-    }
-  }
-
-  const AttentionTile& tile_;
-  const int first_;
-  const int count_;
-  const int size_ = tile_.layout.head_size;
-  const int values_ = tile_.layout.value_size();
-  Ints first_key_[kVectors];
-  Ints last_[kVectors];
-  Floats top_[kVectors];
-  Floats sum_[kVectors];
-  Floats kept_[kVectors];  // the share of the earlier chunks that survives the new top
-  Floats scores_[kKeys][kVectors];
-  Floats queries_[kMaxSize][kVectors];
-  Floats out_[kMaxSize][kVectors];
-};
-
-// The running state of one query, with its head spread over the lanes.
-class Query {
- public:
-  void start(const AttentionTile& tile, int index) {
-    const int values = tile.layout.value_size();
-    first_key_ = larger(tile.first_keys[index], tile.begin);
-    last_ = smaller(tile.positions[index], tile.end - 1);
-    softmax_ = tile.softmax[index];
-    for (int i = 0; i < tile.layout.head_size; i += kLanes) query_[i / kLanes] = scaled_query(tile, index, i);
-    for (int i = 0; i < values; i += kLanes) out_[i / kLanes] = read_part(tile.out + index * values, i, values);
-  }
-
-  MORAINE_INLINE void score(const AttentionTile& tile, int index, const Chunk& chunk, int position) {
     Floats largest = splat(kMasked);
-    for (int part = 0; part < kKeys / kLanes; ++part) {
-      Floats sums[kLanes] = {};
-      Ints positions;
-      for (int k = 0; k < kLanes; ++k) positions[k] = position + part * kLanes + k;
-      for (int i = 0; i < chunk.vectors(); ++i) {
-        for (int k = 0; k < kLanes; ++k) sums[k] = fused(query_[i], chunk.row(part * kLanes + k)[i], sums[k]);
-      }
-      Floats scores = row_sums(sums);
-      for (int k = 0; tile.extent > 0 && k < kLanes; ++k) scores[k] = with_bias(scores[k], tile, index, positions[k]);
-      weights_[part] = ((positions <= last_) & (positions >= first_key_)) != 0 ? scores : splat(kMasked);
+    for (int part = 0; part < kParts; ++part) {
+      const int key = position + part * kPartKeys;
+      weights_[part] = ((last_key_ >= key) & (first_key_ <= key)) != 0 ? weights_[part] : splat(kMasked);
       largest = larger(largest, weights_[part]);
     }
-    Floats top = splat(softmax_.top);
-    for (int half = 0; half < kLanes; half += 8) {
-      top = larger(top, rounded(splat(largest_of(read<Floats8>(reinterpret_cast<const float*>(&largest) + half)))));
+    const Floats top = larger(top_, rounded(largest_across<kQueries>(largest)));
+    if (any_lane(top != top_)) rescale(power_of_two(top_ - top));
+    top_ = top;
+    for (int part = 0; part < kParts; ++part) weights_[part] = in_register(weight_of(weights_[part], top));
+    // Lanes past the group's add up the next keys' weights, and are never read.
+    for (int key = 0; key < kKeys; ++key)
+      sums_ += read<Four>(reinterpret_cast<const float*>(weights_) + key * kQueries);
+  }
+
+  // `kept` is the share of the earlier chunks that survives a new top.
+  void rescale(Floats kept) {
+    for (int q = 0; q < kQueries; ++q) {
+      sums_[q] *= kept[q];
+      for (int i = 0; i < value_vectors_; ++i) out_[i * kQueries + q] *= kept[q];
     }
-    kept_ = power_of_two(softmax_.top - top);
-    softmax_.top = top[0];
-    softmax_.sum *= kept_[0];
-    for (Floats& weights : weights_) weights = weight_of(weights, top);
-    for (int key = 0; key < kKeys; ++key) softmax_.sum += weight(key);
   }
 
-  MORAINE_INLINE void mix(const Chunk& chunk) {
-    int i = 0;
-    for (; i + 8 <= chunk.value_vectors(); i += 8) mix_strip<8>(chunk, i);
-    for (; i + 4 <= chunk.value_vectors(); i += 4) mix_strip<4>(chunk, i);
-    for (; i < chunk.value_vectors(); ++i) mix_strip<1>(chunk, i);
-  }
-
-  void write_result(const AttentionTile& tile, int index) const {
-    const int values = tile.layout.value_size();
-    tile.softmax[index] = softmax_;
-    for (int i = 0; i < values; i += kLanes) write_part(tile.out + index * values, i, values, out_[i / kLanes]);
-  }
-
- private:
-  MORAINE_INLINE float weight(int key) const { return reinterpret_cast<const float*>(weights_)[key]; }
-
-  template <int kStrip>
-  MORAINE_INLINE void mix_strip(const Chunk& chunk, int first) {
-    Floats sums[kStrip];
-    unroll<kStrip>([&](auto i) { sums[i] = out_[first + i] * kept_; });
-#pragma GCC unroll 2
+  // Adds the weighted values to kCount vectors of each query's result, from vector `first`.
+  template <int kCount, class T, class Prefetch>
+  MORAINE_INLINE void mix(const T* const* rows, int first, const Prefetch& prefetch) {
+    Floats* out = out_ + first * kQueries;
+    Floats sums[kCount * kQueries];
+    unroll<kCount * kQueries>([&](auto i) { sums[i] = out[i]; });
+#pragma GCC unroll 4
     for (int key = 0; key < kKeys; ++key) {
-      unroll<kStrip>([&](auto i) { sums[i] = fused(splat(weight(key)), chunk.row(key)[first + i], sums[i]); });
+      prefetch();
+      Floats weights[kQueries];
+      unroll<kQueries>([&](auto q) { weights[q] = splat(weight(key, q)); });
+      unroll<kCount>([&](auto i) {
+        const Floats value = vector_at(rows[key], first + i);
+        unroll<kQueries>([&](auto q) { sums[i * kQueries + q] = fused(weights[q], value, sums[i * kQueries + q]); });
+      });
     }
-    unroll<kStrip>([&](auto i) { out_[first + i] = sums[i]; });
+    unroll<kCount * kQueries>([&](auto i) { out[i] = sums[i]; });
   }
 
-  int first_key_ = 0;
-  int last_ = 0;
-  Softmax softmax_;
-  Floats kept_;
-  Floats weights_[kKeys / kLanes];
-  Floats query_[kMaxSize / kLanes];
-  Floats out_[kMaxSize / kLanes];
+  // The range of keys that each lane's query sees, less the lane's key number.
+  Ints first_key_;
+  Ints last_key_;
+  Floats top_;
+  Floats weights_[kParts + 1];  // of the chunk: [key][query], and then zeros
+  Four sums_;
+  int first_;
+  int count_;
+  int vectors_;
+  int value_vectors_;
+  Floats* queries_;  // [vector][query], as is `out_`
+  Floats* out_;
 };
 
-void attend_few(const AttentionTile& tile, int first) {
-  const int count = tile.count - first;
-  Query queries[kFewQueries];
-  for (int q = 0; q < count; ++q) queries[q].start(tile, first + q);
-  Chunk chunk(tile);
-  for (int position = first_chunk(tile); position < tile.end; position += kKeys) {
-    chunk.load_keys(position);
-    for (int q = 0; q < count; ++q) queries[q].score(tile, first + q, chunk, position);
-    chunk.load_values(position);
-    for (int q = 0; q < count; ++q) queries[q].mix(chunk);
+// Up to kMostQueries queries from `first`. All groups are of the largest size, but for a last one of two or one.
+template <class T>
+void attend_from(const AttentionTile& tile, int first) {
+  const int count = smaller(kMostQueries, tile.count - first);
+  const int large = (count + 1) / kLargestGroup;
+  const int rest = larger(count - large * kLargestGroup, 0);
+  Group<kLargestGroup> fours[kMostQueries / kLargestGroup];
+  Group<2> pair{};
+  Group<1> single{};
+  const auto for_each_group = [&](const auto& visit) __attribute__((always_inline)) {
+    for (int i = 0; i < large; ++i) visit(fours[i], first + i * kLargestGroup);
+    if (rest == 2) visit(pair, first + count - rest);
+    if (rest == 1) visit(single, first + count - rest);
+  };
+
+  Floats memory[2 * kMostQueries * kMaxSize / kLanes];
+  Floats* unused = memory;
+  int key_turns = 0;
+  int value_turns = 0;
+  for_each_group([&](auto& group, int from) {
+    group.start(tile, from, unused);
+    unused += group.memory_vectors();
+    key_turns += group.key_turns();
+    value_turns += group.value_turns();
+  });
+
+  const int start = tile.begin / kKeys * kKeys;
+  const bool latent = tile.layout.latent();
+  Chunks<T> keys(tile, tile.kv_head, start);
+  Chunks<T> own_values(tile, latent ? 0 : tile.layout.kv_heads + tile.kv_head, start);
+  for (int position = start; position < tile.end; position += kKeys) {
+    keys.move_to(position, key_turns);
+    if (!latent) own_values.move_to(position, larger(value_turns, 1));
+    for_each_group([&](auto& group, int) { group.take(tile, position, keys, latent ? keys : own_values); });
   }
-  for (int q = 0; q < count; ++q) queries[q].write_result(tile, first + q);
+  for_each_group([&](auto& group, int) { group.write_results(tile); });
 }
 
 }  // namespace
 
 void attend(const AttentionTile& tile) {
-  for (int first = 0; first < tile.count; first += 2 * kLanes) {
-    if (tile.count - first > kLanes) {
-      ManyQueries<2>(tile, first).run();
-    } else if (tile.count - first > kFewQueries) {
-      ManyQueries<1>(tile, first).run();
-    } else {
-      attend_few(tile, first);
-    }
+  if (tile.has_whole_chunks) return attend_in_shorts(tile);
+  const KvLayout& layout = tile.layout;
+  const bool in_place = !layout.quantized() && (layout.head_size | layout.value_size()) % kLanes == 0;
+  for (int first = 0; first < tile.count; first += kMostQueries) {
+    (in_place ? attend_from<uint16_t> : attend_from<float>)(tile, first);
   }
 }
 

@@ -7,6 +7,8 @@ namespace moraine::cpu::MORAINE_ISA {
 
 void prepare(DType type, const float* x, int begin, int end, int cols, std::byte* operand);
 void attend(const AttentionTile& tile);
+// attend() for a tile that has whole chunks.
+void attend_in_shorts(const AttentionTile& tile);
 
 // For block formats: writes the mat-vec's own copy of the runs [begin, end), which follows the operand's `count` spans.
 void arrange(DType type, OperandSpan* spans, int count, int begin, int end);

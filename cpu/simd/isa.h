@@ -330,6 +330,56 @@ class DotSum {
 
 #endif
 
+// Keeps the compiler from loading a value once for each use, from reordering the sums that it is part of, and from
+// fusing the product that made it.
+template <class Vector>
+MORAINE_INLINE Vector in_register(Vector value) {
+#ifdef MORAINE_SIMDE
+  asm("" : "+m"(value));
+#else
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// add_short_products() onto two sums that are links of long chains. Left to itself, the compiler copies a sum at each
+// link. The order of the four instructions is worth a tenth on Zen 3.
+MORAINE_INLINE void accumulate_short_products(Ints& first, Ints& second, const Words (&a)[2], const Words (&b)[2]) {
+#ifdef MORAINE_512
+  first = in_register(add_short_products(a[0], b[0], first));
+  second = in_register(add_short_products(a[1], b[1], second));
+#else
+  asm volatile("vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+               : "+&x"(first), "+x"(second)
+               : "x"(add_short_products(a[0], b[0])), "x"(add_short_products(a[1], b[1])));
+#endif
+}
+
+// Each lane's low short from `low`, and for its high one the low short of `high`.
+MORAINE_INLINE Words pair_shorts(Words low, Words high) {
+#ifdef MORAINE_512
+  return (low & 0xffffU) | (high << 16);
+#else
+  return Words(_mm256_blend_epi16(__m256i(low), __m256i(high << 16), 0xaa));
+#endif
+}
+
+MORAINE_INLINE Floats square_roots(Floats values) {
+  for (int half = 0; half < kLanes / 8; ++half) {
+    float* eight = reinterpret_cast<float*>(&values) + 8 * half;
+    write(eight, _mm256_sqrt_ps(read<__m256>(eight)));
+  }
+  return values;
+}
+
+// Whether any lane of a comparison's result is set.
+MORAINE_INLINE bool any_lane(Ints mask) {
+  int any = 0;
+  for (int half = 0; half < kLanes / 8; ++half)
+    any |= _mm256_movemask_ps(read<__m256>(reinterpret_cast<__m256*>(&mask) + half));
+  return any != 0;
+}
+
 MORAINE_INLINE Words pick_bytes(__m128i table, Words indices) {
   return pick_within_quads(in_each_quad(table), indices);
 }

@@ -14,7 +14,7 @@ constexpr size_t kPrefetchDistance = 3072;
 constexpr size_t kCacheLine = 64;
 
 template <class T>
-MORAINE_INLINE T smaller(T a, T b) {
+MORAINE_INLINE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -83,14 +83,17 @@ MORAINE_INLINE void transpose(Vector (&rows)[kLanes]) {
   if constexpr (kSide > 1) transpose<kSide / 2>(rows);
 }
 
+// One round of row_sums(): halves the lanes that each of two rows has, and packs both into one vector.
+template <int kSide>
+MORAINE_INLINE Floats add_butterfly(Floats a, Floats b) {
+  return shuffle<Butterfly<kSide>::upper>(a, b) + shuffle<Butterfly<kSide>::lower>(a, b);
+}
+
 // Lane i of the result is the sum of rows[i], which is overwritten.
 template <int kSide = kLanes / 2>
 MORAINE_INLINE Floats row_sums(Floats (&rows)[kLanes]) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kSide; ++i) {
-    rows[i] = shuffle<Butterfly<kSide>::upper>(rows[i], rows[i + kSide]) +
-              shuffle<Butterfly<kSide>::lower>(rows[i], rows[i + kSide]);
-  }
+  for (int i = 0; i < kSide; ++i) rows[i] = add_butterfly<kSide>(rows[i], rows[i + kSide]);
   if constexpr (kSide > 1) return row_sums<kSide / 2>(rows);
   return rows[0];
 }
