@@ -42,13 +42,10 @@ void constrained_reply(benchmark::State& state, const std::string& schema_text) 
   constrainer.compile(detect_syntax(""), demands);  // indexes the vocabulary
 
   const std::vector<TokenId> tokens = tokenizer.encode(kReply);
-  std::vector<float> logits(tokenizer.size());
   while (state.KeepRunning()) {
     const auto filter = constrainer.compile(detect_syntax(""), demands).make_filter();
     for (const TokenId token : tokens) {
-      logits[token] = 0;
-      filter->mask(logits);
-      if (logits[token] != 0) return state.SkipWithError("the reply was not allowed");
+      if (!filter->allows(token)) return state.SkipWithError("the reply was not allowed");
       filter->accept(token);
     }
   }

@@ -49,10 +49,12 @@ struct DeviceInfo {
   std::string name;       // such as "NVIDIA H200"
   size_t free_bytes = 0;  // at the time of the call; 0 for the CPU, whose memory is the host's
   Launch launch = Launch::kEager;
-  bool has_display = false;   // a desktop shares the VRAM, and may take more at any time
-  bool has_watchdog = false;  // the driver kills a kernel that runs for about two seconds, and the context with it
-  std::string pin_refusal;    // why the device can pin no host memory; empty if it can
-  std::string shortfall;      // what this build leaves unused of the card, and the fix; empty if nothing
+  bool fuses = false;              // a recorded decode step has fewer launches than ops
+  bool has_int8_products = false;  // many rows are multiplied by quantised weights in int8, and not in f16
+  bool has_display = false;        // a desktop shares the VRAM, and may take more at any time
+  bool has_watchdog = false;       // the driver kills a kernel that runs for about two seconds, and the context with it
+  std::string pin_refusal;         // why the device can pin no host memory; empty if it can
+  std::string shortfall;           // what this build leaves unused of the card, and the fix; empty if nothing
 };
 
 // Memory, or a registration of it, that a back end takes back on destruction. It must not outlive the back end.
@@ -66,10 +68,14 @@ struct Pinning {
 // A device's second in-order queue, for uploads that overlap its ops. It is not used while a step is being recorded.
 class SideQueue {
  public:
+  static constexpr int kMarks = 16;
+
   // The host's side must be pinned, and left alone until this queue is idle. An aligned 32-bit word arrives atomically.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   // As Backend::stamp.
   virtual void stamp(int64_t* time) = 0;
+  // Sets one of the kMarks marks to stand for all uploads so far.
+  virtual void mark(int index) = 0;
   virtual bool idle() = 0;
   // Sleeps until this queue is idle, and throws if an upload failed.
   virtual void synchronize() = 0;
@@ -77,8 +83,8 @@ class SideQueue {
   // Only follow() and precede() involve the main queue, so the calls above may be made while another thread uses it.
   // Later uploads wait for all that the main queue has been given.
   virtual void follow() = 0;
-  // What the main queue is given later waits for all uploads so far.
-  virtual void precede() = 0;
+  // What the main queue is given later waits for the uploads that the mark now stands for.
+  virtual void precede(int mark) = 0;
 
  protected:
   ~SideQueue() = default;
@@ -132,6 +138,7 @@ class Backend {
 
   // Describes the ops that follow. A decoded row must not depend on how many others there are, so it keeps out of the
   // kernels that round differently for many rows: AMX's tiles, and in a step that only decodes, the tensor cores.
+  // If such a step is recorded, a GPU may also fuse its ops.
   virtual void announce(Decoding /*rows*/) {}
 
   // Queues one op. The op is copied, and what it points to must stay until the queue has passed it.

@@ -15,7 +15,8 @@ namespace moraine {
   X(Layer, "layer")         /* one layer, stalls included; only in detail */          \
   X(Attention, "attention") /* over paged KV, wherever it is; only in detail */       \
   X(CpuExperts, "experts")                                                            \
-  X(AwaitHost, "waiting for the host's experts")                                      \
+  X(CpuAttention, "attention over KV in RAM")                                         \
+  X(AwaitHost, "waiting for the host")                                                \
   X(FurtherGpus, "waiting for further GPUs")                                          \
   X(Fetch, "fetching experts")                                                        \
   X(AwaitLink, "waiting for streamed experts")                                        \
@@ -60,6 +61,7 @@ enum Traffic : uint8_t {
   kDiskExpertBytes,  // experts read from the model's files
   kPrimaryKvBytes,   // KV that attention read from the primary tier
   kInPlaceKvBytes,   // KV that attention read from host RAM over PCIe, with no copy
+  kCpuKvBytes,       // KV in host RAM that the CPU attended to, beside a GPU
   kStagedKvBytes,    // KV that was copied from host RAM for attention
   kStreamedKvBytes,  // KV that was read from disk for attention
   kLinkPagingBytes,  // KV blocks that changed tiers over PCIe

@@ -49,10 +49,15 @@ bool WorkQueue::idle() const {
 }
 
 // The promise is broken when the job that holds it leaves its queue, whether or not it ran.
-void WorkQueue::follow(WorkQueue& other) {
+WorkQueue::Mark WorkQueue::mark() {
   auto reached = std::make_shared<std::promise<void>>();
-  push([signal = reached->get_future().share()] { signal.wait(); });
-  other.push([held = std::move(reached)] {});
+  Mark result = reached->get_future().share();
+  push([held = std::move(reached)] {});
+  return result;
+}
+
+void WorkQueue::follow(Mark mark) {
+  push([awaited = std::move(mark)] { awaited.wait(); });
 }
 
 // Workers start workers, since one started by push() would inherit the affinity of a caller that is bound to its core.

@@ -4,6 +4,7 @@
 #include <deque>
 #include <exception>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -32,8 +33,11 @@ class WorkQueue {
   // Sleeps until no job is left, and keeps a failure for drain().
   void wait();
   bool idle() const;
-  // For two queues of one thread each: this queue's later jobs wait until `other`'s present jobs are done or dropped.
-  void follow(WorkQueue& other);
+  // For queues of one thread each. A mark is reached once this queue's present jobs are done or dropped, and a queue's
+  // later jobs wait for the marks that it follows.
+  using Mark = std::shared_future<void>;
+  Mark mark();
+  void follow(Mark mark);
 
  private:
   void work();

@@ -50,7 +50,8 @@ class CpuBackend final : public Backend, private SideQueue {
 
  private:
   void follow() override {}
-  void precede() override {}
+  void mark(int) override {}
+  void precede(int) override {}
 
   Team& team_;
   const Kernels& kernels_;

@@ -12,6 +12,7 @@ static void nvtxRangePop() {}
 #include "core/error.h"
 #include "core/units.h"
 #include "cuda/card.h"
+#include "cuda/fusion.h"
 #include "cuda/graphs.h"
 #include "cuda/ops/launches.h"
 #include "cuda/pinning.h"
@@ -35,6 +36,14 @@ Stream make_stream(int ordinal) {
   return Stream(stream);
 }
 
+using Event = Owner<cudaEvent_t, cudaEventDestroy>;
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return Event(event);
+}
+
 // A stream that has failed counts as idle too: synchronising it then reports the error.
 bool is_idle(cudaStream_t stream) {
   const bool busy = cudaStreamQuery(stream) == cudaErrorNotReady;
@@ -44,18 +53,27 @@ bool is_idle(cudaStream_t stream) {
 
 class SideStream final : public SideQueue {
  public:
-  SideStream(int ordinal, cudaStream_t main) : ordinal_(ordinal), main_(main), stream_(make_stream(ordinal)) {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    event_.reset(event);
+  SideStream(int ordinal, cudaStream_t main)
+      : ordinal_(ordinal), main_(main), stream_(make_stream(ordinal)), main_reached_(make_event()) {
+    for (Event& mark : marks_) mark = make_event();
   }
 
   void upload(void* device, const void* host, size_t bytes) override { cuda::upload(stream(), device, host, bytes); }
   void stamp(int64_t* time) override { cuda::stamp({.stream = stream()}, time); }
   bool idle() override { return is_idle(stream()); }
   void synchronize() override { check(cudaStreamSynchronize(stream()), "finish its uploads"); }
-  void follow() override { order(main_, stream()); }
-  void precede() override { order(stream(), main_); }
+  void mark(int index) override { record(marks_.at(index), stream()); }
+
+  void follow() override {
+    cudaStream_t own = stream();
+    record(main_reached_, main_);
+    await(main_reached_, own);
+  }
+
+  void precede(int mark) override {
+    select_device(ordinal_);
+    await(marks_.at(mark), main_);
+  }
 
   void drain() const { cudaStreamSynchronize(stream_.get()); }
 
@@ -65,17 +83,20 @@ class SideStream final : public SideQueue {
     return stream_.get();
   }
 
-  // Makes `second` wait for what `first` has been given. A wait refers to the event's latest record at the time of the
-  // call, so one event serves all waits.
-  void order(cudaStream_t first, cudaStream_t second) const {
-    check(cudaEventRecord(event_.get(), first), "record an event");
-    check(cudaStreamWaitEvent(second, event_.get(), 0), "wait for an event");
+  static void record(const Event& event, cudaStream_t stream) {
+    check(cudaEventRecord(event.get(), stream), "record an event");
+  }
+
+  // A wait refers to the event's latest record at the time of the call, so the event may be recorded again at once.
+  static void await(const Event& event, cudaStream_t stream) {
+    check(cudaStreamWaitEvent(stream, event.get(), 0), "wait for an event");
   }
 
   int ordinal_;
   cudaStream_t main_;
   Stream stream_;
-  Owner<cudaEvent_t, cudaEventDestroy> event_;
+  Event main_reached_;
+  std::array<Event, kMarks> marks_;
 };
 
 class CudaBackend final : public Backend {
@@ -86,9 +107,12 @@ class CudaBackend final : public Backend {
     // refusal costs only speed.
     if (cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync) != cudaSuccess) cudaGetLastError();
     card_ = describe_card(ordinal);
+    card_.fuses = !options.is_plain;
+    card_.has_int8_products = !options.is_plain && options.int8.value_or(prefers_int8(ordinal));
+    queue_.has_int8_products = card_.has_int8_products;
     queue_.has_watchdog = card_.has_watchdog;
     check(cudaDeviceGetAttribute(&queue_.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal), "describe the GPU");
-    graphs_ = std::make_unique<Graphs>(queue_, CudaOptions{std::max(options.launch, card_.launch), options.warn});
+    graphs_ = std::make_unique<Graphs>(queue_, std::max(options.launch, card_.launch), options.warn);
 
     stream_ = make_stream(ordinal);
     queue_.stream = stream_.get();
@@ -104,6 +128,7 @@ class CudaBackend final : public Backend {
     select_device();
     DeviceInfo now = card_;
     now.launch = graphs_->launch();
+    now.fuses = card_.fuses && now.launch != Launch::kEager;
     size_t total = 0;
     check(cudaMemGetInfo(&now.free_bytes, &total), "measure free memory");
     return now;
@@ -155,9 +180,7 @@ class CudaBackend final : public Backend {
   void download(void* host, const void* device, size_t bytes) override {
     cuda::download(queue().stream, host, device, bytes);
   }
-  void clear(void* device, size_t bytes) override {
-    check(cudaMemsetAsync(device, 0, bytes, queue().stream), "clear memory");
-  }
+  void clear(void* device, size_t bytes) override { submit(Clear{device, bytes}); }
   void synchronize() override { check(cudaStreamSynchronize(queue().stream), "finish its work"); }
   bool idle() override { return is_idle(queue().stream); }
   SideQueue& side() override { return *side_; }
@@ -168,22 +191,34 @@ class CudaBackend final : public Backend {
 
   void replay(int key, const std::function<void()>& enqueue) override {
     select_device();
-    graphs_->replay(key, enqueue);
+    graphs_->replay(key, [&] {
+      if (const std::exception_ptr failure = first_failure({enqueue, [&] { queue(); }}))
+        std::rethrow_exception(failure);
+    });
   }
   bool recording() const override { return graphs_->recording(); }
 
-  void announce(Decoding rows) override { queue_.only_decodes = rows == Decoding::kAllRows; }
+  void announce(Decoding rows) override { queue().only_decodes = rows == Decoding::kAllRows; }
 
-  void run(const Op& op) override {
-    std::visit([&](const auto& each) { enqueue(queue(), each); }, op);
-  }
+  void run(const Op& op) override { submit(op); }
 
  private:
   void select_device() const { cuda::select_device(ordinal_); }
 
-  const Queue& queue() const {
+  // The queue, once all commands that were held back are on it.
+  Queue& queue() {
     select_device();
+    enqueue_fused(queue_, std::exchange(held_, {}));
     return queue_;
+  }
+
+  // Only a recording is fused. Nothing of it runs before it ends, so the host cannot be waiting for what is held back.
+  void submit(const Command& command) {
+    if (recording() && queue_.only_decodes && card_.fuses) {
+      held_.push_back(command);
+    } else {
+      enqueue_alone(queue(), command);
+    }
   }
 
   // Waits for both streams and ignores errors, for destructors and deleters, which cannot report them.
@@ -201,14 +236,16 @@ class CudaBackend final : public Backend {
   }
 
   size_t scratch_bytes(const OpLimits& limits) const {
-    return round_up(std::max({project_scratch(limits), attend_scratch(limits, queue_.multiprocessors),
-                              indexer_scratch(limits), experts_scratch(limits), sample_scratch(limits)}),
-                    Scratch::kAlignment);
+    return round_up(
+        std::max({project_scratch(limits), attend_scratch(limits, queue_.multiprocessors), indexer_scratch(limits),
+                  expand_scratch(limits), experts_scratch(limits), sample_scratch(limits)}),
+        Scratch::kAlignment);
   }
 
   int ordinal_;
   DeviceInfo card_;
   Queue queue_;
+  std::vector<Command> held_;
   // Destroyed from the last up: each may use those above it.
   Stream stream_;
   std::unique_ptr<SideStream> side_;

@@ -24,6 +24,13 @@ bool is_overlap_forbidden() {
 
 }  // namespace
 
+bool prefers_int8(int ordinal) {
+  if (const char* wanted = std::getenv("MORAINE_CUDA_INT8")) return std::string_view(wanted) == "1";
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
+  return properties.major >= 8 && std::string_view(properties.name).find("GeForce") != std::string_view::npos;
+}
+
 DeviceInfo describe_card(int ordinal) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");

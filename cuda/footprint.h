@@ -23,9 +23,8 @@ inline uint64_t page_table_ram(uint64_t pinned) { return ceil_div<uint64_t>(pinn
 // RAM for the driver and cuBLAS, and for each secondary GPU's context.
 inline constexpr uint64_t kHostBytes = 768 * kMiB, kFurtherHostBytes = 256 * kMiB;
 
-// Scratch for the experts' intermediate results. A step that needs more takes several passes, each of which decodes the
-// weights again.
-inline size_t expert_pass_bytes(const OpLimits& limits) { return limits.rows > 2048 ? 352 * kMiB : 96 * kMiB; }
+// Scratch for the experts' intermediate results. A step that needs more takes its experts a few at a time.
+inline size_t expert_window_bytes(const OpLimits& limits) { return limits.rows > 2048 ? 192 * kMiB : 96 * kMiB; }
 
 // Scratch for the scores that ops::SelectTopK chooses among. A step that needs more is taken a few rows at a time.
 inline constexpr size_t kSelectionPassBytes = 64 * kMiB;
@@ -35,8 +34,9 @@ inline constexpr size_t kSelectionPassBytes = 64 * kMiB;
 inline size_t workspace_bound(const OpLimits& limits) {
   constexpr size_t kFixedBytes = 34 * kMiB, kPanelRows = 64, kLeastRows = 16;
   const size_t row = sizeof(uint16_t) * limits.input_cols + 16;
-  return kFixedBytes + std::max(expert_pass_bytes(limits), kSelectionPassBytes) + size_t{16} * limits.indexer_keys +
-         row * (limits.rows + kPanelRows + kLeastRows * 6 * limits.experts_per_token);
+  return kFixedBytes + std::max(expert_window_bytes(limits), kSelectionPassBytes) +
+         size_t{12} * limits.most_rows() * limits.experts_per_token + size_t{16} * limits.indexer_keys +
+         row * (limits.rows + kPanelRows + kLeastRows * 7 * limits.experts_per_token);
 }
 
 }  // namespace moraine::cuda

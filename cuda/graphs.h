@@ -14,8 +14,8 @@ namespace moraine::cuda {
 // while the one before still runs, and waits for it in take_turn() (programmatic dependent launch).
 class Graphs {
  public:
-  // The caller selects the device of `queue` before each call.
-  Graphs(Queue& queue, const CudaOptions& options) : queue_(queue), launch_(options.launch), warn_(options.warn) {}
+  // The caller selects the device of `queue` before each call. `launch` and `warn` are as in CudaOptions.
+  Graphs(Queue& queue, Launch launch, void (*warn)(const char*)) : queue_(queue), launch_(launch), warn_(warn) {}
 
   Launch launch() const { return launch_; }
   bool recording() const { return recording_; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/backend.h"
 
 namespace moraine {
@@ -12,6 +14,8 @@ struct CudaGpu {
 
 struct CudaOptions {
   Launch launch = Launch::kOverlapped;  // the fastest to use, if the card and this build have it
+  bool is_plain = false;                // no fused launches, and no int8 products
+  std::optional<bool> int8;             // overrides the choice that the card would get, unless plain
   // If given, a graph that cannot be captured is run in a plainer way, and this is told why. Otherwise that is an
   // error.
   void (*warn)(const char* message) = nullptr;

@@ -61,7 +61,7 @@ class Scratch {
 struct Handoff {
   int32_t misses;      // of the last post; 0 once its wait has given up
   uint32_t abandoned;  // as Mailbox::Control::abandoned
-  uint32_t arrivals;   // blocks of a post that have written their part; 0 between posts
+  uint32_t arrivals;   // blocks of the running kernel that have called is_last_block(); 0 between kernels
   // What the waits of step number `waited_in` have taken so far.
   uint32_t waited_in;
   int64_t waited_nanoseconds;
@@ -75,9 +75,10 @@ struct Queue {
   int multiprocessors = 0;
   Scratch scratch;
   Handoff* handoff = nullptr;
-  bool only_decodes = false;  // see Backend::announce
-  bool has_watchdog = false;  // as in DeviceInfo
-  bool overlaps = false;      // whether kernels are launched with programmatic dependent launch; see Graphs
+  bool only_decodes = false;       // see Backend::announce
+  bool has_int8_products = false;  // as in DeviceInfo
+  bool has_watchdog = false;       // as in DeviceInfo
+  bool overlaps = false;           // whether kernels are launched with programmatic dependent launch; see Graphs
 };
 
 }  // namespace moraine::cuda

@@ -186,7 +186,7 @@ MachineLimits Engine::measure_limits(const std::vector<int>& prompt_lengths, int
   const int64_t on_host = depth - int64_t{loaded.plan.kv.device_blocks()} * loaded.plan.format.tokens();
   const auto kv = static_cast<double>(std::max<int64_t>(on_host, 0) * loaded.plan.kv_bytes_per_token());
   const double seconds = std::max((host_traffic(parts.outline, loaded.plan, 1) + kv) / limits.host_bandwidth,
-                                  limits.link_bandwidth ? kv / *limits.link_bandwidth : 0);
+                                  limits.link_bandwidth && !loaded.kv.host_attention ? kv / *limits.link_bandwidth : 0);
   if (seconds > 0) limits.decode_tps = 1 / seconds;
   std::ranges::transform(prompt_lengths, std::back_inserter(limits.prefill_tps), speed);
   return limits;

@@ -11,9 +11,10 @@ namespace moraine {
 namespace {
 
 // ScheduleLimits::busy_rows. Where experts are streamed over PCIe, a prefill chunk of 128 tokens already needs them
-// all, and one of 1,024 takes not much longer.
+// all, and one of 1,024 takes not much longer. Without passes, that is what a prompt gets beside a decoder.
 int busy_rows(const Plan& plan) {
-  return plan.choice.kind == DeviceKind::kCuda && plan.experts.piece_bytes > 0 ? 1024 : 128;
+  return plan.choice.kind == DeviceKind::kCuda && plan.experts.piece_bytes > 0 && plan.limits.pass_rows == 0 ? 1024
+                                                                                                             : 128;
 }
 
 ScheduleLimits schedule_limits(const Plan& plan) {
@@ -22,7 +23,9 @@ ScheduleLimits schedule_limits(const Plan& plan) {
           .block_tokens = plan.format.tokens(),
           .rows = plan.limits.rows,
           .busy_rows = busy_rows(plan),
-          .all_blocks = static_cast<int>(plan.kv.longest_context(plan.format) / plan.format.tokens())};
+          .all_blocks = static_cast<int>(plan.kv.longest_context(plan.format) / plan.format.tokens()),
+          .pass_rows = plan.limits.pass_rows,
+          .overlaps_masks = plan.device.has_value()};
 }
 
 // The RAM that the store's index takes for `blocks` more blocks on disk.
@@ -91,7 +94,8 @@ LoadedModel::LoadedModel(ModelFile& model, ModelFile* drafter_file, Devices& dev
       disk(open_disk(model, plan, config, root)),
       recorder(devices.backend(), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
       profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),
-      kv(devices.backend(), plan.format, plan.kv, root, disk.get(), recorder),
+      kv(devices.backend(), plan.format, plan.kv, root, disk.get(), recorder, {devices.team(), devices.kernels()},
+         plan.limits),
       experts(reserve_experts(model, devices, plan, key, recorder)),
       runner(devices.backend(), *model.model, *experts, kv.view, recorder, plan.limits,
              {plan.kv.slots, plan.speculation.most_drafts}),
@@ -147,6 +151,11 @@ void LoadedModel::warm_up(Devices& devices) {
   if (drafter) drafter->warm_up();
   devices.learn_link_rate([&] { return runner.measure_link(); });
   if (plan.device) experts->start_learning(devices.link_rate());
+  if (kv.host_attention) {
+    AttentionPaces paces = plan.attention;
+    paces.link *= plan.experts.paces.link / devices.link_rate();
+    kv.host_attention->start_sharing(paces);
+  }
   profiler.start(plan.device ? devices.link_rate() : 0);
 }
 

@@ -9,34 +9,21 @@
 namespace moraine {
 namespace {
 
-constexpr float kNever = -std::numeric_limits<float>::infinity();
-
 uint64_t fresh_seed() {
   std::random_device device;
   return uint64_t{device()} << 32 | device();
 }
 
-// Takes `narrowed` for the logits, unless it leaves no token to draw.
-void narrow_to(std::span<float> logits, std::span<const float> narrowed) {
-  const bool leaves_one = std::ranges::any_of(narrowed, [](float logit) { return logit > kNever; });
-  if (leaves_one) std::ranges::copy(narrowed, logits.begin());
-}
-
-void allow_only(std::span<float> logits, std::span<const TokenId> tokens) {
+// Clears the bits of `tokens` in `allowed`, or with `keeps` all others, unless that leaves no token.
+void narrow(std::vector<uint64_t>& allowed, std::span<const TokenId> tokens, bool keeps) {
   if (tokens.empty()) return;
-  std::vector<float> narrowed(logits.size(), kNever);
-  for (const TokenId token : tokens) narrowed[token] = logits[token];
-  narrow_to(logits, narrowed);
+  std::vector<uint64_t> narrowed(allowed.size());
+  for (const TokenId token : tokens) narrowed[token / 64] |= uint64_t{1} << (token % 64);
+  for (size_t i = 0; i < allowed.size(); ++i) narrowed[i] = allowed[i] & (keeps ? narrowed[i] : ~narrowed[i]);
+  if (std::ranges::any_of(narrowed, [](uint64_t word) { return word != 0; })) allowed = std::move(narrowed);
 }
 
 }  // namespace
-
-void ban_tokens(std::span<float> logits, std::span<const TokenId> tokens) {
-  if (tokens.empty()) return;
-  std::vector<float> narrowed(logits.begin(), logits.end());
-  for (const TokenId token : tokens) narrowed[token] = kNever;
-  narrow_to(logits, narrowed);
-}
 
 Sampler::Sampler(Sampling settings, size_t prompt_tokens, Spelling spelling)
     : settings_(std::move(settings)),
@@ -51,10 +38,14 @@ bool Sampler::cuts_on_host() const {
 }
 
 bool Sampler::adjusts_logits() const {
-  const bool penalises = settings_.frequency_penalty != 0 || settings_.presence_penalty != 0 ||
-                         settings_.repeat_penalty != 1 || settings_.dry.multiplier != 0;
+  const bool penalises =
+      settings_.frequency_penalty != 0 || settings_.presence_penalty != 0 || settings_.repeat_penalty != 1;
   const bool bans = !settings_.banned_tokens.empty() || !settings_.allowed_tokens.empty();
-  return penalises || bans || !settings_.logit_bias.empty() || cuts_on_host() || settings_.mirostat.version != 0;
+  return penalises || bans || !settings_.logit_bias.empty();
+}
+
+bool Sampler::needs_host() const {
+  return settings_.dry.multiplier != 0 || cuts_on_host() || settings_.mirostat.version != 0;
 }
 
 Draw Sampler::next_draw(std::span<const TokenId> sequence, int ahead) const {
@@ -62,33 +53,56 @@ Draw Sampler::next_draw(std::span<const TokenId> sequence, int ahead) const {
           random_bits(random_bits(seed_, 0), sequence.size() + ahead - prompt_tokens_)};
 }
 
-TokenId Sampler::choose(std::span<float> logits, std::span<const TokenId> sequence) {
-  allow_only(logits, settings_.allowed_tokens);
-  ban_tokens(logits, settings_.banned_tokens);
-  penalise(logits, sequence);
-  for (const auto& [token, bias] : settings_.logit_bias) logits[token] += bias;
+Adjustment Sampler::adjustment(int vocabulary, std::span<const TokenId> sequence, const Restrictions& restrictions) {
+  list_allowed(vocabulary, restrictions);
+  list_edits(sequence);
+  return {allowed_.empty() ? nullptr : allowed_.data(), edits_.data(), static_cast<int>(edits_.size())};
+}
+
+TokenId Sampler::choose(std::span<float> logits, std::span<const TokenId> sequence, const Restrictions& restrictions) {
+  adjust_logits(logits, adjustment(static_cast<int>(logits.size()), sequence, restrictions));
+  apply_dry_penalty(logits, sequence, settings_.dry, spelling_);
   const Draw draw = next_draw(sequence);
   if (settings_.mirostat.version != 0) return draw_by_mirostat(logits, draw);
   return cuts_on_host() ? cut_and_draw(logits, draw) : draw_token(logits, draw);
 }
 
-void Sampler::penalise(std::span<float> logits, std::span<const TokenId> sequence) {
+void Sampler::list_allowed(int vocabulary, const Restrictions& restrictions) {
+  allowed_.assign(restrictions.allowed.begin(), restrictions.allowed.end());
+  const bool bans =
+      !restrictions.banned.empty() || !settings_.banned_tokens.empty() || !settings_.allowed_tokens.empty();
+  if (allowed_.empty() && !bans) return;
+  allowed_.resize(ceil_div(vocabulary, 64), allowed_.empty() ? UINT64_MAX : 0);
+  allowed_.back() &= UINT64_MAX >> (64 * allowed_.size() - vocabulary);
+  narrow(allowed_, restrictions.banned, /*keeps=*/false);
+  narrow(allowed_, settings_.allowed_tokens, /*keeps=*/true);
+  narrow(allowed_, settings_.banned_tokens, /*keeps=*/false);
+}
+
+void Sampler::list_edits(std::span<const TokenId> sequence) {
+  edits_.clear();
+  std::vector<int> places;  // by token: one more than its edit's index, or 0
+  const auto edit_of = [&](TokenId token) -> LogitEdit& {
+    if (token >= std::ssize(places)) places.resize(token + 1);
+    if (places[token] == 0) {
+      edits_.push_back({token});
+      places[token] = static_cast<int>(edits_.size());
+    }
+    return edits_[places[token] - 1];
+  };
   if (settings_.repeat_penalty != 1) {
-    const auto window = settings_.repeat_window < 0
-                            ? sequence
-                            : sequence.last(std::min<size_t>(settings_.repeat_window, sequence.size()));
-    std::vector<bool> penalised(logits.size());
-    for (const TokenId token : window) {
-      if (penalised[token]) continue;
-      penalised[token] = true;
-      logits[token] *= logits[token] > 0 ? 1 / settings_.repeat_penalty : settings_.repeat_penalty;
+    const size_t window = settings_.repeat_window < 0 ? sequence.size() : settings_.repeat_window;
+    for (const TokenId token : sequence.last(std::min(window, sequence.size()))) {
+      edit_of(token).repeat_penalty = settings_.repeat_penalty;
     }
   }
-  for (; counted_ < sequence.size(); ++counted_) ++counts_[sequence[counted_]];
-  for (const auto& [token, count] : counts_) {
-    logits[token] -= settings_.frequency_penalty * static_cast<float>(count) + settings_.presence_penalty;
+  if (settings_.frequency_penalty != 0 || settings_.presence_penalty != 0) {
+    for (; counted_ < sequence.size(); ++counted_) ++counts_[sequence[counted_]];
+    for (const auto& [token, count] : counts_) {
+      edit_of(token).shift = -(settings_.frequency_penalty * static_cast<float>(count) + settings_.presence_penalty);
+    }
   }
-  apply_dry_penalty(logits, sequence, settings_.dry, spelling_);
+  for (const auto& [token, bias] : settings_.logit_bias) edit_of(token).shift += bias;
 }
 
 TokenId Sampler::cut_and_draw(std::span<float> logits, const Draw& draw) const {

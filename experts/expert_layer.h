@@ -58,6 +58,9 @@ struct ExpertLayer {
     return 1 - std::pow(1 - static_cast<double>(per_token) / shape.count, rows);
   }
 
+  // Whether so many tokens use nearly every expert, so that reading them all before the routes are known wastes little.
+  // Real routing is skewed, and leaves out more than uniform routing would.
+  bool is_nearly_all_used(int per_token, int rows) const { return touched_share(per_token, rows) > 0.98; }
   // The bytes of one expert's three matrices, padded as in a slot of VRAM.
   uint64_t expert_bytes() const {
     uint64_t total = 0;
@@ -71,6 +74,13 @@ struct ExpertLayer {
     return biases[0] == nullptr ? 0 : size_t{1} * shape.count * (2 * shape.hidden + shape.width);
   }
   size_t scale_count() const { return scales == decltype(scales){} ? 0 : scales.size() * shape.count; }
+};
+
+struct ExpertId {
+  int layer = 0;
+  int expert = 0;
+
+  auto operator<=>(const ExpertId&) const = default;
 };
 
 // The layers in the order in which a step runs them. A *visit* is a place in that list. It is the layer's own index,

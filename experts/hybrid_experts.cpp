@@ -12,12 +12,8 @@ namespace {
 // misses.
 constexpr double kUploadShare = 0.5;
 
-// A decode step whose answers take the share kSlowStep of the device's patience (see Mailbox) gains nothing from being
-// a CUDA graph, and the next might time out. The next kEagerAfterSlowStep are then run eagerly. Under a watchdog the
-// first kEagerAtFirst are too, until their time is known.
-constexpr double kSlowStep = 0.25;
-constexpr int kEagerAfterSlowStep = 32, kEagerAtFirst = 4;
-
+// Lent slots cost their bytes twice, so they stay below this share of all that a step streams.
+constexpr double kMostBorrowed = 0.04;
 // With this ExpertDispatch::fading, each row adds another power of two to an expert's heat, which therefore tells
 // exactly which rows used the expert. A step that verifies drafts has too few rows for the sum to be rounded.
 constexpr float kHeatNamesRows = 1;
@@ -41,9 +37,8 @@ std::vector<int> visits_that_post(std::span<const ExpertLayer> layers, std::span
 }
 
 // The mailbox carries the experts' inputs, which are narrower than the residual where they work on a latent.
-OpLimits with_expert_width(OpLimits limits, std::span<const ExpertLayer> layers) {
-  limits.width = layers.front().shape.width;
-  return limits;
+MailboxServer::Sizes mailbox_sizes(const OpLimits& limits, std::span<const ExpertLayer> layers) {
+  return {limits.most_rows(), layers.front().shape.width, limits.experts_per_token};
 }
 
 }  // namespace
@@ -77,11 +72,13 @@ size_t HybridExperts::device_bytes(std::span<const ExpertLayer> layers, uint64_t
 RoutedExperts::Scratch HybridExperts::scratch(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
                                               const OpLimits& limits, int threads) {
   const size_t gpus = placement.slots.size();
-  Scratch scratch{.first_gpu = device_bytes(layers, placement.piece_bytes) + ExpertCache::home_bytes(layers),
-                  .further_gpu = gpus > 1 ? SecondaryGpus::device_bytes(limits) : 0,
-                  .host = host_bytes(layers) + ExpertCache::home_bytes(layers) +
-                          MailboxServer::host_bytes(limits, static_cast<int>(expert_visits(layers).size())) +
-                          (gpus - 1) * SecondaryGpus::host_bytes(limits)};
+  if (layers.empty()) return {};
+  Scratch scratch{
+      .first_gpu = device_bytes(layers, placement.piece_bytes) + ExpertCache::home_bytes(layers),
+      .further_gpu = gpus > 1 ? SecondaryGpus::device_bytes(limits) : 0,
+      .host = host_bytes(layers) + ExpertCache::home_bytes(layers) + ExpertStream::host_bytes(layers) +
+              MailboxServer::host_bytes(mailbox_sizes(limits, layers), static_cast<int>(expert_visits(layers).size())) +
+              (gpus - 1) * SecondaryGpus::host_bytes(limits)};
   if (placement.host) scratch.host += cpu::ExpertRunner::workspace_bytes(limits, threads);
   if (placement.host && placement.host != HostMode::kPinned) scratch.host += gpus * ExpertSender::ring_bytes(layers);
   return scratch;
@@ -94,10 +91,9 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       backend_(devices.backend),
       recorder_(devices.recorder),
       placement_(placement),
-      topology_(devices.team.topology()),
+      team_(devices.team),
       per_token_(limits.experts_per_token),
-      threads_(devices.team.size()),
-      cache_(layers, gpus_of(placement, devices), per_token_, hot_set),
+      cache_(layers, gpus_of(placement, devices), per_token_, hot_set, placement.fixed),
       device_memory_(backend_.allocate(device_bytes(layers, placement.piece_bytes))),
       host_memory_(backend_.allocate_mapped(host_bytes(layers))),
       device_carver_(device_memory_.get()),
@@ -108,15 +104,15 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       stream_(layers, backend_, recorder_, tables_.staging, placement.piece_bytes),
       model_(placement.paces, layers.front(), false),
       handler_(layers, store_, placement.host.has_value(), cache_, devices, limits),
-      eager_steps_(backend_.info().has_watchdog ? kEagerAtFirst : 0),
       server_(
-          backend_, devices.team, with_expert_width(limits, layers), visits_that_post(layers, placement.slots.front()),
+          backend_, devices.team, mailbox_sizes(limits, layers), visits_that_post(layers, placement.slots.front()),
           [this](int visit, Rows reply, Rows x, Routes routes) { handler_.answer(visits_[visit], reply, x, routes); }) {
 }
 
 void HybridExperts::load(KeptCopy* kept) {
   if (placement_.host)
-    store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &topology_, kept);
+    store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &team_.topology(), kept,
+                   cache_.fixed_experts());
   cache_.fill(store_ ? &*store_ : nullptr);
   model_ = MissModel(placement_.paces, layers_.front(), is_pinned());
   for (int l = 0; l < std::ssize(layers_) && store_ && is_pinned(); ++l) {
@@ -133,9 +129,11 @@ void HybridExperts::start_learning(double link) {
 
 void HybridExperts::begin_step(const ExpertStep& step) {
   step_ = step;
+  step_.end_visit = std::min(step.end_visit, static_cast<int>(visits_.size()));
+  reached_ = step.decodes ? step_.end_visit : step.first_visit;
   started_ = Clock::now();
   counts_ = {.gpu_hits = std::vector<uint64_t>(placement_.slots.size())};
-  host_waited_ = false;
+  borrows_ = false;
   stream_.reset();
 
   const bool adapts = learning_ && step.decodes && step.tokens > 0;
@@ -143,39 +141,88 @@ void HybridExperts::begin_step(const ExpertStep& step) {
   cache_.begin_step(adapts ? std::optional(budget) : std::nullopt);
   *host_.costs = model_.costs();
   if (is_pinned()) backend_.upload(device_.costs, host_.costs, sizeof(MissCosts));
-  if (store_ && !step.decodes && !step.rehearses) plan_stream();
+  if (store_ && !step.decodes && !step.rehearses) plan_prefill();
 
   handler_.report_to(counts_, learning_ ? &model_ : nullptr);
-  server_.begin(step.number);
+  server_.begin(step.number, step.first_visit);
+}
+
+MissModel::Load HybridExperts::load_of(int visit) const {
+  const int layer = visits_[visit];
+  const auto absent = static_cast<int>(std::ranges::count(cache_.homes(layer), ExpertDispatch::kHost));
+  return {layers_[layer], step_.tokens, per_token_, absent, step_.keys};
 }
 
 // Chooses between streaming a prefill step's misses and dispatching them layer by layer. Both use the staging memory,
-// so one choice holds for all the layers that take the whole step.
-void HybridExperts::plan_stream() {
-  std::vector<int> counts;
+// so one choice holds for all the layers that take the whole step. Returns how many experts each visit streams.
+std::vector<int> HybridExperts::choose_stream() const {
+  std::vector<int> counts(visits_.size());
   double dispatched = 0;
   double streamed = 0;
-  for (int visit = 0; visit < std::ssize(visits_) && tokens_in(visit) == step_.tokens; ++visit) {
-    const int l = visits_[visit];
-    counts.push_back(0);
-    const auto absent = static_cast<int>(std::ranges::count(cache_.homes(l), ExpertDispatch::kHost));
-    if (absent == 0 || stream_.capacity(l) == 0) continue;
-    const MissModel::Load load{layers_[l], step_.tokens, per_token_, absent};
-    dispatched += model_.dispatched_seconds(load, is_pinned() ? 2 * stream_.capacity(l) : 0);
+  for (int visit = step_.first_visit; visit < step_.end_visit && tokens_in(visit) == step_.tokens; ++visit) {
+    // Attention takes the same time either way, and would drown the margin by which streaming has to win.
+    MissModel::Load load = load_of(visit);
+    load.keys = 0;
+    const int capacity = stream_.capacity(visits_[visit]);
+    if (load.absent == 0 || capacity == 0) continue;
+    dispatched += model_.dispatched_seconds(load, is_pinned() ? 2 * capacity : 0);
     const MissModel::Stream best = model_.best_stream(load);
     streamed += best.seconds;
     counts[visit] = best.count;
   }
-  if (!MissModel::is_clearly_faster(streamed, dispatched)) return;
-  for (int visit = 0; visit < std::ssize(counts); ++visit) {
+  if (!MissModel::is_clearly_faster(streamed, dispatched)) std::ranges::fill(counts, 0);
+  return counts;
+}
+
+// Where the two staging buffers cannot take what PCIe brings during a layer's attention, the cache lends more.
+void HybridExperts::borrow_buffers(std::span<const int> counts) {
+  uint64_t ahead = 0;
+  uint64_t streamed = 0;
+  for (int visit = step_.first_visit; visit < step_.end_visit; ++visit) {
+    if (counts[visit] > 0) ahead = std::max(ahead, model_.bytes_ahead(load_of(visit), counts[visit]));
+    streamed += counts[visit] * layers_[visits_[visit]].expert_bytes();
+  }
+  const uint64_t piece = placement_.piece_bytes;
+  if (ahead <= 2 * piece) return;
+  const uint64_t wanted = std::min(round_up(ahead, piece), SideQueue::kMarks * piece) - 2 * piece;
+  const std::span<std::byte> lent =
+      cache_.lend(piece, wanted, static_cast<uint64_t>(kMostBorrowed * static_cast<double>(streamed)));
+  stream_.extend(lent);
+  borrows_ = !lent.empty();
+}
+
+void HybridExperts::plan_prefill() {
+  std::vector<int> counts = choose_stream();
+  if (is_pinned()) borrow_buffers(counts);
+  if (borrows_) counts = choose_stream();
+  const bool streams = std::ranges::max(counts) > 0;
+  for (int visit = step_.first_visit; streams && visit < step_.end_visit && tokens_in(visit) == step_.tokens; ++visit) {
     stream_.add(visit, cache_.homes(visits_[visit]), counts[visit]);
   }
-  stream_.start(cache_.sender(), threads_);
+  if (host_mode() == HostMode::kCached) read_ahead(counts);
+  if (streams) stream_.start(cache_.sender(), team_.size());
+}
+
+// The CPU gets the host's experts that follow the streamed ones.
+void HybridExperts::read_ahead(std::span<const int> counts) {
+  std::vector<ExpertId> uses;
+  for (int visit = step_.first_visit; visit < step_.end_visit; ++visit) {
+    const int layer = visits_[visit];
+    if (!layers_[layer].is_nearly_all_used(per_token_, tokens_in(visit))) continue;
+    const std::span<const int32_t> homes = cache_.homes(layer);
+    for (int expert = 0, absent = 0; expert < std::ssize(homes); ++expert) {
+      if (homes[expert] == ExpertDispatch::kHost && ++absent > counts[visit]) uses.push_back({layer, expert});
+    }
+  }
+  store_.value().expect_copies(stream_.experts());
+  store_.value().expect_uses(uses);
+  team_.expect_disk_waits(!uses.empty());
 }
 
 void HybridExperts::enqueue(const Batch& batch, int visit, Rows out, Rows x, Routes routes,
                             const std::function<void()>& meanwhile) {
   const int layer = visits_[visit];
+  reached_ = std::max(reached_, visit + 1);
   ExpertTable table = layers_[layer].shape;
   table.scales = cache_.slots(0).table(layer).scales;
   table.biases = cache_.slots(0).table(layer).biases;
@@ -193,30 +240,21 @@ void HybridExperts::enqueue(const Batch& batch, int visit, Rows out, Rows x, Rou
   stream_.describe(visit, dispatch);
   const int cached = cache_.slots(0).table(layer).count;
   const bool posts = cached < table.count && !step_.rehearses;
-  const bool fetches = posts && is_pinned() && dispatch.streamed == 0 && dispatch.piece > 0;
+  const bool fetches = posts && is_pinned() && dispatch.piece > 0;
   if (fetches) dispatch.costs = device_.costs;
 
   backend_.run(ops::DispatchExperts{dispatch, routes, x.count});
   if (posts) backend_.run(ops::PostMisses{batch, server_.mailbox(), visit, x, routes, table});
   // The fetch and the GPU's own experts are queued after the post, so they overlap the host's work.
   if (fetches) backend_.run(ops::FetchExperts{dispatch, tables_.sources[layer]});
-  if (dispatch.streamed > 0) {
+  if (dispatch.streamed != nullptr) {
     stream_.run(visit, out, x, routes, table);
   } else if (fetches || cached > 0) {
     backend_.run(ops::RunExperts{out, x, routes, table});
   }
   if (meanwhile) meanwhile();
-  if (posts) add_reply(batch, visit, out);
-}
-
-// In an eager step the step thread waits for the answer, so that ops::AddReply finds it ready. That also keeps a later
-// op from making a library load a kernel meanwhile. Such a load would wait for this GPU, while holding locks that the
-// secondary GPUs' thread needs.
-void HybridExperts::add_reply(const Batch& batch, int visit, Rows out) {
-  if (!backend_.recording()) {
-    host_waited_ = true;
-    recorder_.on_device(Activity::kAwaitHost, layers_[visits_[visit]].block, [&] { server_.await(visit); });
-  }
+  if (!posts) return;
+  server_.await_if_eager(visit, recorder_, layers_[layer].block);
   backend_.run(ops::AddReply{batch, server_.mailbox(), visit, out});
 }
 
@@ -224,6 +262,7 @@ void HybridExperts::launched() {
   const size_t reported = cache_.adapts() ? host_.bytes : sizeof(DispatchReport) * visits_.size();
   backend_.download(host_.reports, device_.reports, reported);
   recorder_.count(kStepBytes, reported);
+  if (borrows_) backend_.side().follow();
   const auto start = Clock::now();
   const uint64_t uploaded = cache_.bytes_to_send();
   recorder_.count(kLinkExpertBytes, uploaded);
@@ -238,26 +277,20 @@ ExpertCounts HybridExperts::end_step(bool succeeded) {
   const auto finish_stream = [&] {
     if (stream_.active()) backend_.side().synchronize();
   };
-  const auto check_files = [&] {
-    if (store_) store_->check_files();
+  const auto finish_store = [&] {
+    if (!store_) return;
+    team_.expect_disk_waits(false);
+    store_->expect_nothing();
+    store_->check_files();
   };
-  const auto check_patience = [&] {
-    if (step_.decodes && step_.tokens > 0) {
-      const bool slow = server_.abandoned() || server_.patience_used() > kSlowStep;
-      eager_steps_ = slow ? kEagerAfterSlowStep : std::max(eager_steps_ - 1, 0);
-    }
-    if (!server_.abandoned() || !succeeded) return;
-    if (host_waited_) fail(Fault::kInternal, "the device did not see an answer that the CPU had already given");
-    throw StepAbandoned(
-        fmt::format("the GPU stopped waiting for the CPU's experts after {} ms", server_.mailbox().patience_ms));
-  };
+  const auto require_answers = [&] { server_.require_answers(step_.decodes && step_.tokens > 0, succeeded); };
   const std::exception_ptr failure =
-      first_failure({[&] { server_.end(); }, finish_stream, check_files, check_patience});
+      first_failure({[&] { server_.end(); }, finish_stream, finish_store, require_answers});
   cache_.end_step(succeeded && !failure);
   if (failure) std::rethrow_exception(failure);
   if (!succeeded) return {};
 
-  for (int visit = 0; visit < std::ssize(visits_); ++visit) record(visit);
+  for (int visit = step_.first_visit; visit < reached_; ++visit) record(visit);
   if (store_) counts_.disk_reads = disk_reads_.take(*store_, recorder_);
   if (learning_) learn();
   return counts_;
@@ -307,7 +340,7 @@ void HybridExperts::record(int visit) {
 void HybridExperts::learn() {
   if (step_.decodes) decode_seconds_ = seconds_since(started_);
   model_.relax();
-  for (int visit = 0; visit < std::ssize(visits_); ++visit) {
+  for (int visit = step_.first_visit; visit < reached_; ++visit) {
     const int l = visits_[visit];
     if (const DispatchReport& report = host_.reports[visit]; report.fetches > 0) {
       model_.observe_fetch(report.fetches * layers_[l].expert_bytes(),

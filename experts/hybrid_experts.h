@@ -2,8 +2,8 @@
 
 #include "core/carver.h"
 #include "core/clock.h"
+#include "cpu/threads/mailbox_server.h"
 #include "experts/host/timed_store.h"
-#include "experts/misses/mailbox_server.h"
 #include "experts/misses/miss_handler.h"
 #include "experts/vram/expert_stream.h"
 
@@ -38,7 +38,7 @@ class HybridExperts final : public RoutedExperts {
   void load(KeptCopy* kept) override;
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
   void start_learning(double link) override;
-  bool may_replay() const override { return eager_steps_ == 0; }
+  bool may_replay() const override { return server_.may_replay(); }
   void begin_step(const ExpertStep& step) override;
   void enqueue(const Batch& batch, int visit, Rows out, Rows x, Routes routes,
                const std::function<void()>& meanwhile) override;
@@ -72,9 +72,12 @@ class HybridExperts final : public RoutedExperts {
   static size_t device_bytes(std::span<const ExpertLayer> layers, uint64_t piece_bytes);
 
   bool is_pinned() const { return host_mode() == HostMode::kPinned; }
-  int tokens_in(int visit) const { return visit + 1 == std::ssize(visits_) ? step_.last_tokens : step_.tokens; }
-  void plan_stream();
-  void add_reply(const Batch& batch, int visit, Rows out);
+  int tokens_in(int visit) const { return step_.tokens_in(visit, visits_.size()); }
+  MissModel::Load load_of(int visit) const;
+  std::vector<int> choose_stream() const;
+  void borrow_buffers(std::span<const int> counts);
+  void plan_prefill();
+  void read_ahead(std::span<const int> counts);
   void record(int visit);
   void learn();
 
@@ -83,9 +86,8 @@ class HybridExperts final : public RoutedExperts {
   Backend& backend_;
   Recorder& recorder_;
   ExpertPlacement placement_;
-  const cpu::Topology& topology_;
+  cpu::Team& team_;
   int per_token_;
-  int threads_;
   std::optional<HostStore> store_;
   ExpertCache cache_;
   Buffer device_memory_;
@@ -105,10 +107,10 @@ class HybridExperts final : public RoutedExperts {
   DiskReads disk_reads_;
   Clock::time_point started_;
   double decode_seconds_ = 0.01;  // how long the last decode step took
-  int eager_steps_;               // decode steps to come that are not to be replayed
-  bool host_waited_ = false;      // whether the step thread did this step's waiting, in the device's place
+  int reached_ = 0;               // one past the last visit that the step has had
+  bool borrows_ = false;          // whether the stream has some of the cache's memory
 
-  MailboxServer server_;  // last, so that its thread ends first
+  MailboxServer server_;  // last, so that its answers end first
 };
 
 }  // namespace moraine

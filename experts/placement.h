@@ -17,6 +17,8 @@ struct ExpertPlacement {
   // CPU.
   uint64_t piece_bytes = 0;
   ExpertPaces paces;
+  // By layer, or empty: how many experts stay in VRAM for good, so that the host's copy can leave them out.
+  std::vector<int> fixed;
 
   // How many experts of each layer the GPUs have room for together.
   std::vector<int> held(size_t layers) const {

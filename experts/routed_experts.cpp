@@ -14,10 +14,17 @@ class UnsharedExperts : public RoutedExperts {
       : layers_(layers), visits_(expert_visits(layers)), backend_(backend), per_token_(limits.experts_per_token) {}
 
   void begin_step(const ExpertStep& step) override {
-    uses_ = layers_.empty() ? 0 : ((visits_.size() - 1) * step.tokens + step.last_tokens) * per_token_;
+    step_ = step;
+    uses_ = 0;
+    for (int visit = 0; step.decodes && visit < std::ssize(visits_); ++visit) uses_ += uses_in(visit);
   }
 
  protected:
+  uint64_t uses_in(int visit) const { return step_.tokens_in(visit, visits_.size()) * per_token_; }
+  // A decode step may be a replay, so it was counted at its start.
+  void count(int visit) { uses_ += step_.decodes ? 0 : uses_in(visit); }
+
+  ExpertStep step_;
   std::span<const ExpertLayer> layers_;
   std::vector<int> visits_;
   Backend& backend_;
@@ -33,17 +40,31 @@ class CpuExperts final : public UnsharedExperts {
       : UnsharedExperts(layers, devices.backend, limits),
         recorder_(devices.recorder),
         placement_(placement),
-        topology_(devices.team.topology()) {}
+        team_(devices.team) {}
 
   void load(KeptCopy* kept) override {
     if (placement_.host)
-      store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &topology_, kept);
+      store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &team_.topology(), kept);
   }
 
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
 
+  void begin_step(const ExpertStep& step) override {
+    UnsharedExperts::begin_step(step);
+    if (host_mode() != HostMode::kCached) return;
+    std::vector<ExpertId> expected;
+    for (int visit = step.first_visit; visit < std::min<int64_t>(step.end_visit, std::ssize(visits_)); ++visit) {
+      const ExpertLayer& layer = layers_[visits_[visit]];
+      if (!layer.is_nearly_all_used(static_cast<int>(per_token_), step.tokens_in(visit, visits_.size()))) continue;
+      for (int expert = 0; expert < layer.shape.count; ++expert) expected.push_back({visits_[visit], expert});
+    }
+    store_.value().expect_uses(expected);
+    team_.expect_disk_waits(!expected.empty());
+  }
+
   void enqueue(const Batch& /*batch*/, int visit, Rows out, Rows x, Routes routes,
                const std::function<void()>& meanwhile) override {
+    count(visit);
     const int layer = visits_[visit];
     ExpertTable table = store_.value().table(layer);
     const auto use = [&](const ExpertAddress* addresses) {
@@ -56,6 +77,8 @@ class CpuExperts final : public UnsharedExperts {
   }
 
   ExpertCounts end_step(bool /*succeeded*/) override {
+    team_.expect_disk_waits(false);
+    if (store_) store_->expect_nothing();
     if (store_) store_->check_files();
     return {.cpu = uses_, .disk_reads = store_ ? disk_reads_.take(*store_, recorder_) : 0};
   }
@@ -63,7 +86,7 @@ class CpuExperts final : public UnsharedExperts {
  private:
   Recorder& recorder_;
   ExpertPlacement placement_;
-  const cpu::Topology& topology_;
+  cpu::Team& team_;
   std::optional<HostStore> store_;
   DiskReads disk_reads_;
 };
@@ -87,6 +110,7 @@ class ResidentExperts final : public UnsharedExperts {
 
   void enqueue(const Batch& /*batch*/, int visit, Rows out, Rows x, Routes routes,
                const std::function<void()>& meanwhile) override {
+    count(visit);
     backend_.run(ops::RunExperts{out, x, routes, slots_.table(visits_[visit])});
     if (meanwhile) meanwhile();
   }
@@ -109,7 +133,9 @@ RoutedExperts::Scratch RoutedExperts::scratch(std::span<const ExpertLayer> layer
 }
 
 uint64_t RoutedExperts::load_bytes(std::span<const ExpertLayer> layers, const ExpertPlacement& placement) {
-  return is_copy(placement.host) ? ExpertCopy::bytes_for(layers) : slot_bytes(layers, placement.held(layers.size()));
+  const uint64_t in_vram = slot_bytes(layers, placement.held(layers.size()));
+  if (!is_copy(placement.host)) return in_vram;
+  return ExpertCopy::bytes_for(layers, placement.fixed) + (placement.fixed.empty() ? 0 : in_vram);
 }
 
 std::unique_ptr<RoutedExperts> RoutedExperts::reserve(std::span<const ExpertLayer> layers,

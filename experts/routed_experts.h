@@ -2,7 +2,6 @@
 
 #include <filesystem>
 
-#include "core/error.h"
 #include "core/recorder.h"
 #include "cpu/kernels.h"
 #include "cpu/threads/team.h"
@@ -28,13 +27,13 @@ struct ExpertStep {
   bool rehearses = false;     // only its shapes matter, so experts outside the primary GPU are left out; never a replay
   int rows = 0;               // with padding
   int rows_per_sequence = 1;  // in a decode step. Above 1, it verifies drafts
-};
+  // A slice of a prompt's pass has only the visits [first_visit, end_visit), and may stop before their end.
+  int first_visit = 0;
+  int end_visit = INT32_MAX;
+  double keys = 0;  // in a prefill step: how many a token attends to, on average
 
-// The device stopped waiting for the host in a replayed step, whose results are therefore wrong. Nothing is broken: the
-// step is to be run again, and will not be replayed.
-class StepAbandoned : public Error {
- public:
-  explicit StepAbandoned(const std::string& cause) : Error(Fault::kInternal, cause) {}
+  // The tokens that one of a model's `visits` takes.
+  int tokens_in(int visit, size_t visits) const { return visit + 1 == static_cast<int>(visits) ? last_tokens : tokens; }
 };
 
 // A model's routed experts, wherever they live: all on the CPU, all in one GPU's VRAM, or shared out by HybridExperts.
@@ -73,8 +72,8 @@ class RoutedExperts {
   // Whether the next decode step may be a replay, in which the device has to wait for the host.
   virtual bool may_replay() const { return true; }
 
-  // A step calls begin_step(), enqueue() for every visit in order (see expert_visits()) unless it is a replay, and
-  // launched(). Then, once the device has drained and even if any of those threw, end_step(), which throws if the
+  // A step calls begin_step(), enqueue() for each of its visits in order (see expert_visits()) unless it is a replay,
+  // and launched(). Then, once the device has drained and even if any of those threw, end_step(), which throws if the
   // step's results are wrong.
   virtual void begin_step(const ExpertStep& step) = 0;
   // Adds the weighted results of `routes` to `out`. `meanwhile`, if given, enqueues what the device can do while it

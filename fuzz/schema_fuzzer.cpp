@@ -47,11 +47,9 @@ std::vector<TokenId> generate(TokenFilter& filter, Input choices) {
   };
   std::vector<TokenId> tokens, allowed;
   while (tokens.size() < kLongestReply) {
-    std::vector<float> logits(tokenizer().size());
-    filter.mask(logits);
     allowed.clear();
     for (TokenId token = 0; token < tokenizer().size(); ++token) {
-      if (logits[token] == 0) allowed.push_back(token);
+      if (filter.allows(token)) allowed.push_back(token);
     }
     require(!allowed.empty());
     const bool is_free = allowed.size() > 1 && !choices.empty();

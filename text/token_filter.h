@@ -15,12 +15,17 @@ class TokenFilter {
   virtual ~TokenFilter() = default;
   // Returns true as soon as no other member would have to wait, or else false at `deadline`.
   virtual bool wait_until(Clock::time_point deadline) const = 0;
-  // Whether any token is ruled out now. While none is, logits stay on the device.
+  // Whether any token is ruled out now.
   virtual bool restricts() const = 0;
-  // Sets the logits of the tokens that may not come next to minus infinity. At least one remains.
-  virtual void mask(std::span<float> logits) = 0;
+  // If so: a bit for each token that may come next, the lowest first. At least one is set, and tokens past the end are
+  // ruled out.
+  virtual std::span<const uint64_t> allowed() const = 0;
   // Hears of every generated token.
   virtual void accept(TokenId token) = 0;
+
+  bool allows(TokenId token) const {
+    return !restricts() || (token / 64 < std::ssize(allowed()) && (allowed()[token / 64] >> (token % 64) & 1U) != 0);
+  }
 };
 
 }  // namespace moraine

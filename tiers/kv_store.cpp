@@ -31,13 +31,16 @@ int stable_point(const KvStore::Ticket& ticket) { return std::min(ticket.stable_
 }  // namespace
 
 KvStore::KvStore(const BlockFormat& format, const KvSizes& sizes, const BlockKey& root, Mover& mover,
-                 const std::vector<DiskStore::Stored>& stored)
+                 const std::vector<DiskStore::Stored>& stored, bool host_is_mapped)
     : root_(root),
       block_tokens_(format.tokens()),
       primary_(sizes.primary_tier()),
       window_(sizes.window_blocks(format)),
       keeps_idle_blocks_(sizes.working_blocks() == 0),
       snapshot_interval_(snapshot_interval(format)),
+      longest_interval_(std::max(kLongestInterval, sizes.pass_rows)),
+      has_passes_(sizes.pass_rows > sizes.rows),
+      writes_to_host_(has_passes_ && host_is_mapped && primary_ == kDeviceTier),
       pager_(tree_, mover, {sizes.device_blocks(), sizes.host_blocks, sizes.disk_blocks},
              KvSizes::bounce_blocks(format)),
       snapshots_(format, sizes, tree_, pager_),
@@ -127,7 +130,7 @@ void KvStore::add_ends(const Lease& lease, Block& block, int covered, bool reply
 }
 
 void KvStore::give_back_last(Lease& lease) {
-  const Place place{primary_, lease.writing.back()};
+  const Place place = lease.writing.back();
   if (lease.is_private()) pager_.wipe(place);
   pager_.give_back(place);
   lease.writing.pop_back();
@@ -150,6 +153,10 @@ void KvStore::truncate(Lease& lease, size_t blocks) {
 //   5. The tokens that are left are capped by the next snapshot, and by a spilled sequence's write window.
 int KvStore::prepare(int slot, Tokens tokens, int others) {
   Lease& lease = open_lease(slot);
+  // What a step that failed, or a pass that was given up, has reserved may be wanted by the others now.
+  while (lease.writing.size() > 1 || (!lease.writing.empty() && lease.writing.back().tier != primary_)) {
+    give_back_last(lease);
+  }
   if (snapshots_.needed()) resume(slot, tokens);
   // A model with state can use no block past its snapshot. Any other must compute the last token, for its logits.
   const Tokens findable = tokens.first(snapshots_.needed() ? lease.absorbed : tokens.size() - 1);
@@ -175,8 +182,43 @@ int KvStore::prepare(int slot, Tokens tokens, int others) {
     left = std::min(left, next_snapshot(lease) - lease.length);
   }
   if (!spills) return left;
-  const int room_in_window = window_ * block_tokens_ - lease.length % block_tokens_;
-  return std::min(left, room_in_window);
+  const int64_t room = int64_t{primary_room(lease) + host_room(lease)} * block_tokens_ - lease.length % block_tokens_;
+  return static_cast<int>(std::min<int64_t>(left, room));
+}
+
+// The slots of `tier` that no other sequence can have: its blocks' homes, and those that it is writing.
+int KvStore::held_in(const Lease& lease, Tier tier) {
+  const auto is_home = [&](const Block* block) { return block->home() && block->home()->tier == tier; };
+  return static_cast<int>(std::ranges::count_if(lease.blocks, is_home) +
+                          std::ranges::count(lease.writing, tier, &Place::tier));
+}
+
+// The blocks that a spilled sequence may be writing, in the primary tier and in host RAM.
+int KvStore::primary_room(const Lease& lease) const {
+  if (!has_passes_) return window_;
+  const auto writing = static_cast<int>(std::ranges::count(lease.writing, primary_, &Place::tier));
+  return std::max(window_, pager_.capacity(primary_) - lease.yielded - held_in(lease, primary_) + writing);
+}
+
+// The others may have blocks there that are on their way to the primary tier.
+int KvStore::host_room(const Lease& lease) const {
+  return writes_to_host_ ? std::max(pager_.capacity(kHostTier) - lease.yielded - held_in(lease, kHostTier), 0) : 0;
+}
+
+bool KvStore::leaves_room(int slot, Tokens tokens, int others) const {
+  const Lease& lease = leases_[slot];
+  if (lease.spills) return others <= lease.yielded;
+  return ceil_div(static_cast<int>(tokens.size()), block_tokens_) + others <= pager_.capacity(primary_);
+}
+
+// A block that several hold counts for each, which errs on the safe side.
+bool KvStore::has_room(int slot, Tokens tokens) const {
+  int room = pager_.capacity(primary_);
+  for (const Lease& lease : leases_) {
+    if (&lease == &leases_[slot]) continue;
+    room -= lease.spills ? held_in(lease, primary_) : static_cast<int>(lease.blocks.size() + lease.writing.size()) + 1;
+  }
+  return ceil_div(static_cast<int>(tokens.size()), block_tokens_) + 1 <= room;
 }
 
 void KvStore::restart(Lease& lease) {
@@ -212,7 +254,7 @@ void KvStore::resume(int slot, Tokens tokens) {
 int KvStore::next_snapshot(const Lease& lease) const {
   if (lease.is_private()) return INT32_MAX;
   const int boundary = round_up(lease.length + 1, block_tokens_);
-  const int latest = (lease.snapshot + kLongestInterval) / block_tokens_ * block_tokens_;
+  const int latest = (lease.snapshot + longest_interval_) / block_tokens_ * block_tokens_;
   const bool overdue = lease.length >= lease.snapshot + snapshot_interval_;
   int next = overdue ? boundary : std::max(boundary, latest);
   for (const int point : {stable_point(lease.ticket), lease.branch}) {
@@ -263,14 +305,14 @@ void KvStore::take_part_of_block(Lease& lease, Tokens tokens) {
   const PrefixTree::Match before = find_part_of_block(lease, tokens);
   if (before.block == nullptr) return;
   const Place home = before.block->home().value();
-  lease.writing.push_back(take_primary());
-  if (home.tier == primary_ && home.slot == lease.writing.back()) {
+  lease.writing.push_back(take(primary_));
+  if (home.tier == primary_ && home.slot == lease.writing.back().slot) {
     return note_found(lease, primary_, lease.length + before.tokens);  // It was evicted for us, and its bytes remain.
   }
   const auto [source, common] = find_part_of_block(lease, tokens);
   if (source == nullptr) return;
   const Tier tier = source->home().value().tier;
-  if (pager_.copy_out({&source, 1}, {primary_, lease.writing.back()})) note_found(lease, tier, lease.length + common);
+  if (pager_.copy_out({&source, 1}, lease.writing.back())) note_found(lease, tier, lease.length + common);
 }
 
 // The block from which the sequence may take tokens after its last whole block, and how many.
@@ -321,32 +363,32 @@ void KvStore::place(Lease& lease) {
 
   // Blocks shared with other sequences must stay. They count against this one's room, since the others may leave at any
   // time.
-  int primary_room = pager_.capacity(primary_) - (lease.spills ? window_ : 0) - lease.yielded;
+  int room = pager_.capacity(primary_) - (lease.spills ? window_ : 0) - lease.yielded;
   for (const Block* block : lease.blocks) {
-    if (block->is_in(primary_) && block->users > 1) --primary_room;
+    if (block->is_in(primary_) && block->users > 1) --room;
   }
   for (Block* block : lease.blocks) {
     if (!block->is_in(primary_) || block->users > 1) continue;
-    if (primary_room <= 0) pager_.demote(*block);
-    --primary_room;
+    if (room <= 0) pager_.demote(*block);
+    --room;
   }
 
   // The other blocks fill what is left of the primary tier, and then those on disk fill what is left of host RAM.
   lease.promotions.clear();
-  int host_room = primary_ == kHostTier ? 0 : pager_.capacity(kHostTier);
+  int room_on_host = primary_ == kHostTier ? 0 : pager_.capacity(kHostTier);
   std::vector<int> on_disk;
   for (int index = 0; index < std::ssize(lease.blocks); ++index) {
     const Block& block = *lease.blocks[index];
     if (block.is_in(primary_)) continue;
-    if (primary_room-- > 0) {
+    if (room-- > 0) {
       lease.promotions.push_back({index, primary_});
     } else if (block.is_in(kHostTier)) {
-      --host_room;
+      --room_on_host;
     } else {
       on_disk.push_back(index);
     }
   }
-  for (int i = 0; i < std::min<int64_t>(host_room, std::ssize(on_disk)); ++i)
+  for (int i = 0; i < std::min<int64_t>(room_on_host, std::ssize(on_disk)); ++i)
     lease.promotions.push_back({on_disk[i], kHostTier});
   lease.placed = true;
 }
@@ -390,24 +432,30 @@ int KvStore::reusable_blocks(int slot, int tokens) const {
   return count;
 }
 
-int KvStore::take_primary() {
-  const auto slot = pager_.take(primary_);
+Place KvStore::take(Tier tier) {
+  const auto slot = pager_.take(tier);
   if (!slot) overcommitted();
-  return *slot;
+  return {tier, *slot};
 }
 
+// A pass that outgrows the primary tier puts its first blocks in host RAM, and if it can, so many that the window stays
+// free for other sequences meanwhile. Its last blocks are always in the primary tier, where decode goes on writing.
 std::span<const Place> KvStore::reserve(int slot, int count) {
+  constexpr int kLeastInPrimary = 2;
   Lease& lease = open_lease(slot);
-  while (std::ssize(lease.blocks) + std::ssize(lease.writing) < ceil_div(lease.length + count, block_tokens_)) {
-    lease.writing.push_back(take_primary());
+  const int wanted = ceil_div(lease.length + count, block_tokens_) - static_cast<int>(lease.blocks.size());
+  int to_host = 0;
+  if (lease.spills && std::ssize(lease.writing) < wanted && wanted > primary_room(lease)) {
+    to_host = std::min(wanted - std::max(kLeastInPrimary, primary_room(lease) - window_), host_room(lease));
   }
+  while (std::ssize(lease.writing) < wanted) lease.writing.push_back(take(to_host-- > 0 ? kHostTier : primary_));
   lease.places.clear();
   for (const Block* block : lease.blocks) {
     const std::optional<Place> home = block->home();
     if (!home) throw BlockLost(static_cast<int>(lease.places.size()));
     lease.places.push_back(*home);
   }
-  for (const int writing : lease.writing) lease.places.push_back({primary_, writing});
+  lease.places.insert(lease.places.end(), lease.writing.begin(), lease.writing.end());
   lease.unsettled = true;
   return lease.places;
 }
@@ -447,7 +495,7 @@ void KvStore::seal(Lease& lease, Tokens tokens) {
   pager_.use(block, rank);
   lease.blocks.push_back(&block);
   pager_.drop_if_unchecked(block);
-  pager_.assign(block, {primary_, lease.writing.front()});
+  pager_.assign(block, lease.writing.front());
   lease.writing.pop_front();
   pager_.want_saved(block);
   if (lease.spills) lease.placed = false;
@@ -508,7 +556,7 @@ void KvStore::check_invariants() const {
       ++users[block];
       parent = block;
     }
-    for (const int writing : lease.writing) lent.push_back({primary_, writing});
+    lent.insert(lent.end(), lease.writing.begin(), lease.writing.end());
   }
   for (const Block* block : tree_.blocks()) {
     MORAINE_CHECK(block->users == users[block], "block {} counts {} users, and has {}", block->id, block->users,

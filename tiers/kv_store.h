@@ -23,7 +23,8 @@ namespace moraine {
 //
 // The open sequences fit the primary tier together, by their whole lengths, except that one may *spill*. A fixed set of
 // its blocks then stays in the primary tier, the next stay in host RAM, and the rest on disk. Attention scans them all
-// at every step, which would defeat LRU.
+// at every step, which would defeat LRU. It writes to a *window* of the primary tier. A pass of its prompt that is
+// longer than that writes most of its blocks straight to host RAM.
 //
 // A model with recurrent or windowed state cannot rewind, so it resumes only where a *snapshot* of that state was
 // taken: after a prompt's stable tokens, at the last block that a prompt shares with a stored one, at intervals, and on
@@ -50,8 +51,9 @@ class KvStore {
     int computed = 0;  // the most tokens that it had when it was paged out
   };
 
+  // With `host_is_mapped`, steps can write to the host tier too.
   KvStore(const BlockFormat& format, const KvSizes& sizes, const BlockKey& root, Mover& mover,
-          const std::vector<DiskStore::Stored>& stored = {});
+          const std::vector<DiskStore::Stored>& stored = {}, bool host_is_mapped = false);
 
   // Call it once for each request, since it teaches the ReusePolicy.
   Ticket admit(Tokens prompt, const Sharing& sharing);
@@ -68,6 +70,10 @@ class KvStore {
   // The sequence that may spill is prepared first, and leaves `others` blocks of the primary tier to the other
   // sequences. If it does spill, `others` is at most a quarter of the tier.
   int prepare(int slot, Tokens tokens, int others = 0);
+  // For the time in which the sequence that may spill is not prepared, as during a pass: whether it already leaves
+  // `others` blocks to the others and, in case it does not, whether another can still have room for all its tokens.
+  bool leaves_room(int slot, Tokens tokens, int others) const;
+  bool has_room(int slot, Tokens tokens) const;
   // Whether the sequence has outgrown the primary tier. If so, it takes its steps alone.
   bool spills(int slot) const { return leases_[slot].spills; }
   // The tokens whose keys and values the sequence has.
@@ -120,7 +126,7 @@ class KvStore {
     Ticket ticket;
     Block* root = nullptr;
     std::vector<Block*> blocks;  // its complete blocks, in order
-    std::deque<int> writing;     // primary slots lent by the pager, for the incomplete blocks after `blocks`
+    std::deque<Place> writing;   // slots lent by the pager, for the incomplete blocks after `blocks`
     int length = 0;              // tokens whose keys and values it has
     std::vector<Found> found;    // by block
     bool spills = false;
@@ -162,7 +168,10 @@ class KvStore {
   void absorb_shorter_siblings(Block& block);
   void place(Lease& lease);
   bool advance_promotions(Lease& lease);
-  int take_primary();
+  Place take(Tier tier);
+  static int held_in(const Lease& lease, Tier tier);
+  int primary_room(const Lease& lease) const;
+  int host_room(const Lease& lease) const;
   void seal(Lease& lease, Tokens tokens);
 
   const BlockKey root_;
@@ -171,6 +180,9 @@ class KvStore {
   const int window_;
   const bool keeps_idle_blocks_;  // whether idle blocks stay in the primary tier; a working pool is no cache
   const int snapshot_interval_;
+  const int longest_interval_;  // between the snapshots of a prompt
+  const bool has_passes_;
+  const bool writes_to_host_;
   PrefixTree tree_;
   Pager pager_;
   Snapshots snapshots_;

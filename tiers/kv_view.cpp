@@ -3,38 +3,17 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/ops/batch_parts.h"
 
 namespace moraine {
-namespace {
-
-Rows part_of(Rows rows, int first, int count) { return {rows.row(first), count, rows.width}; }
-
-// Rows [first, first + count) of a batch. The result's segments are stored in `segments`.
-Batch part_of(const Batch& batch, int first, int count, std::vector<Segment>& segments) {
-  segments.clear();
-  for (const Segment& segment : batch.segments) {
-    const int begin = std::max(segment.first_row, first);
-    const int end = std::min(segment.first_row + segment.count, first + count);
-    if (begin < end)
-      segments.push_back(
-          {begin - first, end - begin, segment.first_position + begin - segment.first_row, segment.slot});
-  }
-  Batch part = batch;
-  part.rows = count;
-  part.positions += first;
-  part.slots += first;
-  part.segments = segments;
-  return part;
-}
-
-}  // namespace
 
 KvView::KvView(Backend& backend, const BlockFormat& format, const KvSizes& sizes, const KvMemory& memory,
-               DiskQueue& disk, Recorder& recorder)
+               DiskQueue& disk, Recorder& recorder, HostAttention* host_attention)
     : backend_(backend),
       format_(format),
       memory_(memory),
       recorder_(recorder),
+      host_attention_(host_attention),
       sizes_(sizes),
       primary_(sizes.primary_tier()),
       has_link_(backend.info().kind != DeviceKind::kCpu),
@@ -64,28 +43,44 @@ void KvView::map_windows() {
   backend_.synchronize();
 }
 
-void KvView::begin(std::span<const Sequence> sequences, StepKind kind) {
-  host_in_place_ = memory_.host_is_mapped() && sequences.size() == 1 && kind == StepKind::kDecode;
-  for (const Sequence& sequence : sequences) {
+void KvView::begin(const StepInfo& step) {
+  reads_ = step.reads;
+  reads_done_ = 0;
+  const int cpu_blocks = share_with_cpu(step);
+  const bool decodes_alone = step.sequences.size() == 1 && step.kind == StepKind::kDecode;
+  host_in_place_ = decodes_alone && (memory_.host_is_mapped() || shares());
+  for (const Sequence& sequence : step.sequences) {
     publish(sequence);
-    count_reads(sequence, kind);
+    count_reads(sequence, step.kind, cpu_blocks);
     if (std::ranges::all_of(sequence.blocks, [&](Place place) { return in_place(place); })) continue;
     spilled_ = sequence.blocks;
-    reads_done_ = 0;
+    spilled_slot_ = sequence.slot;
     std::vector<SliceStream::Source> on_disk;
     for (int index = 0; index < std::ssize(spilled_); ++index) {
       if (spilled_[index].tier == kDiskTier) on_disk.push_back({index, spilled_[index].slot});
     }
-    recorder_.on_host(Activity::kKvDisk, Span::kNoLayer, [&] { stream_.start(std::move(on_disk)); });
+    recorder_.on_host(Activity::kKvDisk, Span::kNoLayer, [&] { stream_.start(std::move(on_disk), reads_); });
   }
 }
 
-void KvView::count_reads(const Sequence& sequence, StepKind kind) {
+// Returns how many blocks the CPU takes. With blocks on disk, the disk sets the speed, and nothing is shared.
+int KvView::share_with_cpu(const StepInfo& step) {
+  if (host_attention_ == nullptr || step.sequences.size() != 1 || step.kind != StepKind::kDecode) return 0;
+  const Sequence& sequence = step.sequences.front();
+  if (std::ranges::count(sequence.blocks, kDiskTier, &Place::tier) > 0) return 0;
+  return host_attention_->begin({sequence.blocks, sequence.first_position, sequence.tokens, step.rows}, step.number);
+}
+
+void KvView::count_reads(const Sequence& sequence, StepKind kind, int cpu_blocks) {
   ByTier<uint64_t> bytes{};
-  const size_t streamed = format_.bytes_streamed();
+  size_t streamed = 0;
+  for (const KvRead& read : reads_) streamed += format_.slice_bytes(read.cache);
   const size_t needed =
       kind == StepKind::kDecode ? format_.bytes_needed(std::ssize(sequence.blocks) * format_.tokens()) : streamed;
   for (const Place place : sequence.blocks) bytes[place.tier] += in_place(place) ? needed : streamed;
+  const uint64_t by_cpu = cpu_blocks * format_.shareable_bytes();
+  recorder_.count(kCpuKvBytes, by_cpu);
+  bytes[kHostTier] -= by_cpu;
   // A GPU with no VRAM tier has the host's as its primary one, and still reads that over PCIe.
   if (primary_ == kDeviceTier || !has_link_) recorder_.count(kPrimaryKvBytes, std::exchange(bytes[primary_], 0));
   recorder_.count(in_place({kHostTier}) ? kInPlaceKvBytes : kStagedKvBytes, bytes[kHostTier]);
@@ -122,6 +117,7 @@ void KvView::end(bool succeeded) {
   pretended_.reset();
   // After a failure a change may not have reached the device, so the mirror is cleared and every entry is sent again.
   if (!succeeded) std::fill(row(mirror_.get(), 0), row(mirror_.get(), slots_), nullptr);
+  if (host_attention_ != nullptr) host_attention_->end(succeeded);
 }
 
 void KvView::store(const Batch& batch, int layer, const Qkv& qkv) {
@@ -131,6 +127,9 @@ void KvView::store(const Batch& batch, int layer, const Qkv& qkv) {
 void KvView::attend(const Batch& batch, int layer, Attention attention, bool merge) {
   read(batch, layer, [&](const Batch& rows, const KvLayout& layout, const KvRun& run, bool follows) {
     attention.layout = layout;
+    if (shares() && reads_[reads_done_ - 1].shareable_products > 0) {
+      return host_attention_->attend(rows, static_cast<int>(reads_done_) - 1, attention, merge);
+    }
     if (recent_keys_ > 0) {
       backend_.run(ops::Attend{rows, attention, {run.table, 0, layout.block_tokens}, merge});
       attention.sinks = nullptr;
@@ -150,6 +149,11 @@ void KvView::select(const Batch& batch, int layer, IndexerTopK selection) {
 }
 
 void KvView::read(const Batch& batch, int layer, const RunReader& reader) {
+  if (!spilled_.empty() || shares()) {
+    MORAINE_CHECK(reads_done_ < reads_.size() && reads_[reads_done_].cache == layer,
+                  "a step's read {} is of cache {}, which the model did not declare", reads_done_, layer);
+    ++reads_done_;
+  }
   const auto read_all = [&] {
     if (const auto* row = reinterpret_cast<const int32_t*>(pretended_.get())) {
       read_ring({.rows = 1, .step = batch.step, .positions = row, .slots = row + 1}, layer, reader,
@@ -167,19 +171,19 @@ void KvView::read(const Batch& batch, int layer, const RunReader& reader) {
 // Walks a spilled sequence's blocks in order, as runs that are either all read in place or all staged. A staged run is
 // at most the ring's length. Every run after the first merges into the result of those before it.
 void KvView::read_runs(const Batch& batch, int layer, const RunReader& reader) {
-  MORAINE_CHECK(reads_done_ < format_.reads().size() && format_.reads()[reads_done_].cache == layer,
-                "a step's read {} is of cache {}, which the model did not declare", reads_done_, layer);
-  ++reads_done_;
   const KvLayout& layout = format_.layout(layer);
-  for (int begin = 0, end = 0; begin < std::ssize(spilled_); begin = end) {
+  // In a pass, the blocks of later chunks are not written yet.
+  const Segment* last = batch.is_decode() ? nullptr : &batch.segments.back();
+  const int blocks =
+      last == nullptr ? static_cast<int>(spilled_.size()) : format_.blocks_for(last->first_position + last->count);
+  for (int begin = 0, end = 0; begin < blocks; begin = end) {
     const bool direct = in_place(spilled_[begin]);
-    while (end < std::ssize(spilled_) && in_place(spilled_[end]) == direct && (direct || end - begin < ring_slices_))
-      ++end;
+    while (end < blocks && in_place(spilled_[end]) == direct && (direct || end - begin < ring_slices_)) ++end;
     const KvRun run{.table = table(),
                     .begin = begin * layout.block_tokens,
                     .end = end * layout.block_tokens,
                     .resumes = begin > 0,
-                    .goes_on = end < std::ssize(spilled_)};
+                    .goes_on = end < blocks};
     if (direct) {
       reader(batch, layout, run, run.resumes);
       continue;
@@ -193,19 +197,50 @@ void KvView::read_runs(const Batch& batch, int layer, const RunReader& reader) {
 // Copies one layer's slices of the blocks [begin, end) to the ring, and returns whether any came from disk. The queue
 // is in order, so the ring is free again by the time that these copies run.
 bool KvView::stage(int layer, int begin, int end) {
-  const KvLayout& layout = format_.layout(layer);
-  const auto is_on_disk = [](Place place) { return place.tier == kDiskTier; };
-  const bool streamed = std::ranges::any_of(spilled_.subspan(begin, end - begin), is_on_disk);
+  bool streamed = false;
   recorder_.on_device(Activity::kKvCopy, Span::kNoLayer, [&] {
     const int64_t start = host_time();
-    for (int index = begin; index < end; ++index) {
-      const Place place = spilled_[index];
-      backend_.upload(ring_slot(index), is_on_disk(place) ? stream_.next() : memory_.address(place) + layout.offset,
-                      layout.slice_bytes());
+    for (int first = begin, last = begin; first < end; first = last) {
+      const Tier tier = spilled_[first].tier;
+      while (last < end && spilled_[last].tier == tier) ++last;
+      tier == kDiskTier ? stage_from_disk(layer, first, last) : stage_from_host(layer, first, last);
+      streamed |= tier == kDiskTier;
     }
     if (streamed) recorder_.add({Activity::kKvDisk, false, Span::kNoLayer, start, host_time()});
   });
   return streamed;
+}
+
+// Both rings have one stride, so slices go in one copy until either wraps.
+void KvView::stage_from_disk(int layer, int begin, int end) {
+  const size_t stride = format_.largest_slice();
+  const std::byte* from = stream_.next();
+  for (int first = begin, index = begin + 1; index <= end; ++index) {
+    const std::byte* next = index < end ? stream_.next() : nullptr;
+    const bool is_adjacent = next == from + (index - first) * stride && index % ring_slices_ != 0;
+    if (is_adjacent && format_.slice_bytes(layer) == stride) continue;
+    backend_.upload(ring_slot(first), from, (index - 1 - first) * stride + format_.layout(layer).slice_bytes());
+    first = index;
+    from = next;
+  }
+}
+
+// A slice is too short for a copy of its own to fill PCIe, so a kernel gathers all that are pinned.
+void KvView::stage_from_host(int layer, int begin, int end) {
+  const KvLayout& layout = format_.layout(layer);
+  if (memory_.host_is_mapped()) {
+    return backend_.run(ops::StageSlices{.ring = ring_.get(),
+                                         .places = ring_slices_,
+                                         .stride = format_.largest_slice(),
+                                         .blocks = row(table_.get(), spilled_slot_),
+                                         .begin = begin,
+                                         .end = end,
+                                         .offset = layout.offset,
+                                         .bytes = layout.slice_bytes()});
+  }
+  for (int index = begin; index < end; ++index) {
+    backend_.upload(ring_slot(index), memory_.address(spilled_[index]) + layout.offset, layout.slice_bytes());
+  }
 }
 
 // Reads a run's keys from the ring, in place of its table.

@@ -8,18 +8,19 @@ SliceStream::SliceStream(Backend& backend, const BlockFormat& format, DiskQueue&
       states_(2 * KvSizes::ring_slices(format), State::kReady),
       ring_(backend, states_.size() * format.largest_slice()) {}
 
-void SliceStream::start(std::vector<Source> sources) {
+void SliceStream::start(std::vector<Source> sources, std::span<const KvRead> reads) {
   sources_ = std::move(sources);
+  reads_ = reads;
   started_ = taken_ = 0;
   recycle();
 }
 
 void SliceStream::recycle() {
-  for (; started_ < std::min(sources_.size() * format_.reads().size(), taken_ + states_.size()); ++started_) {
+  for (; started_ < std::min(sources_.size() * reads_.size(), taken_ + states_.size()); ++started_) {
     State& state = states_[started_ % states_.size()];
     state = State::kReading;
-    disk_.store().read(sources_[started_ % sources_.size()].disk_slot,
-                       format_.reads()[started_ / sources_.size()].cache, 1, buffer(started_),
+    disk_.store().read(sources_[started_ % sources_.size()].disk_slot, reads_[started_ / sources_.size()].cache, 1,
+                       buffer(started_),
                        disk_.ticket([&state](bool ok) { state = ok ? State::kReady : State::kFailed; }));
   }
   disk_.poll(false);

@@ -19,7 +19,8 @@ class SliceStream {
   SliceStream(Backend& backend, const BlockFormat& format, DiskQueue& disk);
   ~SliceStream() { stop(); }
 
-  void start(std::vector<Source> sources);
+  // `reads` are the step's, in order, and stay until stop().
+  void start(std::vector<Source> sources, std::span<const KvRead> reads);
   // Waits for the next slice, or throws BlockLost. The slice stays valid until recycle(); at most half of the ring may
   // be held so.
   const std::byte* next();
@@ -38,6 +39,7 @@ class SliceStream {
   std::vector<State> states_;  // by place in the ring
   PinnedPages ring_;
   std::vector<Source> sources_;
+  std::span<const KvRead> reads_;
   size_t started_ = 0;  // `started_` and `taken_` count slices since start()
   size_t taken_ = 0;
 };

@@ -52,6 +52,7 @@ Json as_json(const Machine& machine, const Plan& plan) {
           {"parallel", plan.kv.slots},
           {"connections", client_room(plan).connections},
           {"chunk", plan.limits.rows},
+          {"pass", plan.limits.most_rows()},
           {"threads", plan.threads},
           {"expert_mode", plan.experts.host ? Json(name(*plan.experts.host)) : Json()},
           {"gpus", gpus},

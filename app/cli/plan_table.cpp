@@ -144,9 +144,12 @@ std::string plan_table(const ModelFile& file, const ModelOutline& model, const M
     text += wrap(fmt::format("{:<9}", label), content);
   };
   line("Context",
-       fmt::format("{} tokens, at {} of KV each; {} at once, in steps of up to {} tokens", plan.kv.context,
+       fmt::format("{} tokens, at {} of KV each; {} at once, in steps of up to {} tokens{}", plan.kv.context,
                    format_bytes(plan.kv_bytes_per_token()),
-                   plan.kv.slots == 1 ? "one sequence" : fmt::format("{} sequences", plan.kv.slots), plan.limits.rows));
+                   plan.kv.slots == 1 ? "one sequence" : fmt::format("{} sequences", plan.kv.slots), plan.limits.rows,
+                   plan.limits.pass_rows > plan.limits.rows
+                       ? fmt::format(", and passes of {} through the experts", plan.limits.pass_rows)
+                       : ""));
   const ClientRoom clients = client_room(plan);
   line("Requests", fmt::format("share {} of the scratch in RAM, on up to {} connections",
                                format_bytes(clients.request_bytes), clients.connections));

@@ -64,8 +64,7 @@ Finding check_kernels(const MachineView::Gpu& gpu, size_t ordinal) {
   const std::string check = fmt::format("kernels {}", ordinal);
   if (!gpu.fallback.empty()) {
     return {check, kFault, gpu.fallback,
-            fmt::format("update the NVIDIA driver, or accept that with gpu.graphs={}",
-                        gpu.launch == Launch::kEager ? "off" : "no-overlap")};
+            fmt::format("update the NVIDIA driver, or accept that with {}", gpu.accepted_by)};
   }
   return {check, kOk,
           fmt::format("every op and type agrees with the CPU, tested in {:.2f} s; {}", gpu.self_test_seconds,

@@ -42,6 +42,7 @@ MachineView::Gpu examine_gpu(int ordinal, const CudaGpu& listed, const Config& c
     gpu.launch = info.launch;
     gpu.self_test_seconds = tested.seconds;
     gpu.fallback = tested.fallback;
+    gpu.accepted_by = tested.accepted_by;
     gpu.shortfall = info.shortfall;
     gpu.has_display = info.has_display;
     try_pinning(*tested.backend, gpu, limits.available_memory);

@@ -18,6 +18,7 @@ struct MachineView {
     uint64_t free = 0;
     std::string fault;  // from opening it, or from its self-test
     Launch launch = Launch::kOverlapped;
+    std::string accepted_by;  // see TestedGpu
     double self_test_seconds = 0;
     std::string fallback;   // as in TestedGpu
     std::string shortfall;  // these three as in DeviceInfo

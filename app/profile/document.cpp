@@ -18,6 +18,7 @@ const char* lane_of(Activity activity, bool has_gpu) {
     case kAwaitLink:
       return has_gpu ? "gpu" : "cpu";
     case kCpuExperts:
+    case kCpuAttention:
       return "cpu";
     case kFetch:
     case kUpload:

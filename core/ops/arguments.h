@@ -85,6 +85,8 @@ struct Attention {
   // Optional, [rows][heads][extent()]: is added to the scaled score of the key that is so many positions back. Not with
   // `selected`, a latent layout, or heads of more than kMaxBiasedHeadSize.
   Rows distance_bias;
+  // A promise that this cache is never read through a list, in any step. The CPU may then round keys a chunk at a time.
+  bool is_always_dense = false;
 
   static constexpr int kMaxBiasedHeadSize = 256;
 
@@ -177,6 +179,8 @@ struct Routes {
   static constexpr int kMaxPerToken = 32;
   static constexpr int kMaxExperts = 1024;
 
+  Routes from_row(int64_t row) const { return {experts + row * per_token, weights + row * per_token, per_token}; }
+
   void each_buffer(auto&& visit, int rows) { visit(experts, rows * per_token), visit(weights, rows * per_token); }
 };
 
@@ -224,7 +228,7 @@ struct ExpertTable {
 
 // The largest arguments that ops will get, from which a back end sizes its workspace.
 struct OpLimits {
-  int rows = 0;        // tokens in a step
+  int rows = 0;        // tokens in a step, or in one chunk of a pass
   int sequences = 0;   // the most rows of a replayed step, rows of logits, and segments of a step
   int context = 0;     // positions in a sequence
   int input_cols = 0;  // the longest row of any matrix, experts included
@@ -240,6 +244,10 @@ struct OpLimits {
       0;  // the most keys that ops::SelectTopK chooses among for a row, in all its lists; 0 if that op is never run
   int indexer_count = 0;  // the most keys that it keeps for a row
   int indexer_heads = 0;
+  // Tokens in a prompt's pass; 0 if there are no passes. Only the ops of routed experts and of the mailbox get so many.
+  int pass_rows = 0;
+
+  int most_rows() const { return pass_rows > rows ? pass_rows : rows; }
 };
 
 // What one workspace needs in order to serve the ops of two models.
@@ -248,7 +256,7 @@ inline OpLimits larger_of(OpLimits limits, const OpLimits& other) {
        {&OpLimits::rows, &OpLimits::sequences, &OpLimits::context, &OpLimits::input_cols, &OpLimits::width,
         &OpLimits::heads, &OpLimits::head_size, &OpLimits::vocabulary, &OpLimits::experts, &OpLimits::experts_per_token,
         &OpLimits::expert_hidden, &OpLimits::head_inputs, &OpLimits::indexer_keys, &OpLimits::indexer_count,
-        &OpLimits::indexer_heads}) {
+        &OpLimits::indexer_heads, &OpLimits::pass_rows}) {
     if (other.*field > limits.*field) limits.*field = other.*field;
   }
   return limits;

@@ -57,13 +57,13 @@ struct ExpertDispatch {
   int count = 0;
   ExpertSlots cache;
 
-  // Two buffers of `piece` slots each, which the experts that cross PCIe fill in turn. An expert's *rank* is its place
-  // in that order.
+  // Two buffers of `piece` slots each, which fetched experts fill in turn. An expert's *rank* is its place in that
+  // order.
   ExpertSlots staging[2];
   int piece = 0;
-  // Either the host streams the first `streamed` of the kHost experts, routed to or not, or `costs` picks at most 2 *
-  // piece of the routed ones to fetch. With neither, the CPU gets every miss.
-  int streamed = 0;
+  // Either the host streams some of the kHost experts, routed to or not, or `costs` picks at most 2 * piece of the
+  // routed ones to fetch. With neither, the CPU gets every miss.
+  const ExpertAddress* streamed = nullptr;  // [count]: where each will lie once it has arrived; null for the others
   const MissCosts* costs = nullptr;
 
   float fading = 0;  // a route adds 2^-(fading * rows after its own) to its expert's heat
@@ -91,7 +91,7 @@ struct ExpertDispatch {
         visit(last, half.bytes[part]);
       }
     }
-    visit(homes, count), visit(costs, 1);
+    visit(homes, count), visit(streamed, count), visit(costs, 1);
     visit(addresses, count), visit(fetches, count), visit(heat, count), visit(report, 1);
   }
 };

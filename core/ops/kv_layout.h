@@ -75,7 +75,7 @@ struct BlockTable {
 };
 
 // The keys [begin, end) of each sequence, for attention that is done in several parts. Both bounds are multiples of the
-// keys in a block.
+// keys in a block, or else of 16. `end` may also be where the sequence ends.
 struct KvRun {
   BlockTable table;
   int begin = 0;

@@ -4,9 +4,10 @@
 
 namespace moraine {
 
-// How a device hands the experts that it lacks to the CPU without leaving its queue. All of it is mapped host memory.
+// How a device hands work to the CPU without leaving its queue: the experts that it lacks or, in a mailbox of its own,
+// attention over keys in host RAM. All of it is mapped host memory.
 //
-// For each MoE layer in order, the device writes the request, then `tokens` and `misses`, and then stores the step's
+// For each layer in order, the device writes the request, then `tokens` and `misses`, and then stores the step's
 // number in `posted` with release order. The host acquires that and, unless `misses` is 0, writes the reply and stores
 // the number in `answered` with release order. The device waits for an answer before it posts the next layer, so all
 // layers share one request and one reply. With no miss it writes no request and does not wait.
@@ -16,7 +17,8 @@ struct Mailbox {
   struct Slot {
     alignas(128) uint32_t posted;
     int32_t tokens;
-    int32_t misses;  // routes in the request that are not -1
+    int32_t misses;     // routes in the request that are not -1; for attention, its tokens
+    int64_t posted_at;  // by the device's clock
     alignas(128) uint32_t answered;
     // When the device's wait began and ended, by its own clock. Valid if the layer had misses and the answer came.
     alignas(128) int64_t waited_from;

@@ -6,14 +6,15 @@
 
 #include "core/ops/arguments.h"
 #include "core/ops/expert_dispatch.h"
+#include "core/ops/kv_ops.h"
 #include "core/ops/mailbox.h"
 #include "core/ops/recurrence.h"
 #include "core/ops/sampling.h"
 #include "core/ops/stream_ops.h"
 
 // Every op that a Backend runs, as a struct that holds its arguments; those on a residual of several streams are in
-// stream_ops.h. The comment on an op is the contract that the CPU
-// and CUDA both keep. docs/internals/adding-an-op.md has the steps for a new one.
+// stream_ops.h, and those for long contexts in kv_ops.h. The comment on an op is the contract that the CPU and CUDA
+// both keep. docs/internals/adding-an-op.md has the steps for a new one.
 //
 // each_buffer() names the memory that the op touches, which is all that the emulated device needs to check and run it:
 //   visit(pointer, count)   `count` elements; null is skipped
@@ -39,7 +40,7 @@ struct Gather {
   void each_buffer(auto&& visit) { visit(out), visit(x), visit(indices, out.count); }
 };
 
-// out = x / sqrt(mean(x^2) + epsilon) * weight. `out` may be `x`.
+// out = x / sqrt(mean(x^2) + epsilon) * weight. `out` may be `x`. The width is a multiple of 4.
 struct RmsNorm {
   Rows out, x;
   const float* weight = nullptr;
@@ -64,7 +65,7 @@ struct LayerNorm {
 
 // Matrix products that share their input, such as Q, K and V, so that the input is quantised once.
 struct Project {
-  static constexpr size_t kMaxProjections = 4;
+  static constexpr size_t kMaxProjections = 8;
 
   Project(Rows input, std::span<const Projection> each) : x(input), count_(each.size()) {
     for (size_t i = 0; i < count_; ++i) projections_.at(i) = each[i];
@@ -330,6 +331,14 @@ struct AddReply {
   void each_buffer(auto&& visit) { visit(batch), visit(mailbox.reply, out.size()), visit(out); }
 };
 
+// Applies adjustments[i] to row i. What they point to is mapped memory.
+struct AdjustLogits {
+  Rows logits;
+  const Adjustment* adjustments = nullptr;
+
+  void each_buffer(auto&& visit) { visit(logits), visit(adjustments, logits.count); }
+};
+
 // tokens[i] = the token that draws[i] takes from row i. See Draw.
 struct Sample {
   TokenId* tokens = nullptr;
@@ -352,12 +361,13 @@ struct Likelihood {
 
 namespace moraine {
 
-using Op =
-    std::variant<ops::Embed, ops::Gather, ops::RmsNorm, ops::LayerNorm, ops::Project, ops::ProjectHeads, ops::Activate,
-                 ops::ApplyGates, ops::AddScaled, ops::SoftCap, ops::MixMessage, ops::ClipHeads, ops::ScoreDistances,
-                 ops::ReadHyperResidual, ops::WriteHyperResidual, ops::ReadGatedStreams, ops::AddToStreams,
-                 ops::GateByMatch, ops::MixStreams, ops::Convolve, ops::ApplyDeltaRule, ops::Compress, ops::Remember,
-                 ops::RotateAndStore, ops::Attend, ops::SelectTopK, ops::ExpandPools, ops::Route, ops::DispatchExperts,
-                 ops::FetchExperts, ops::RunExperts, ops::PostMisses, ops::AddReply, ops::Sample, ops::Likelihood>;
+using Op = std::variant<ops::Embed, ops::Gather, ops::RmsNorm, ops::LayerNorm, ops::Project, ops::ProjectHeads,
+                        ops::Activate, ops::ApplyGates, ops::AddScaled, ops::SoftCap, ops::MixMessage, ops::ClipHeads,
+                        ops::ScoreDistances, ops::ReadHyperResidual, ops::WriteHyperResidual, ops::ReadGatedStreams,
+                        ops::AddToStreams, ops::GateByMatch, ops::MixStreams, ops::Convolve, ops::ApplyDeltaRule,
+                        ops::Compress, ops::Remember, ops::RotateAndStore, ops::Attend, ops::SelectTopK,
+                        ops::ExpandPools, ops::Route, ops::DispatchExperts, ops::FetchExperts, ops::RunExperts,
+                        ops::PostMisses, ops::AddReply, ops::StageSlices, ops::ExpandLatents, ops::PostQueries,
+                        ops::MergeReply, ops::AdjustLogits, ops::Sample, ops::Likelihood>;
 
 }  // namespace moraine

@@ -1,6 +1,7 @@
 #include "core/ops/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <limits>
 #include <vector>
@@ -67,6 +68,23 @@ float rank_floor(std::span<const float> logits, float best, const Draw& draw) {
 }
 
 }  // namespace
+
+void adjust_logits(std::span<float> logits, const Adjustment& adjustment) {
+  for (const LogitEdit& edit : std::span(adjustment.edits, adjustment.edit_count)) {
+    logits[edit.token] = edit.apply(logits[edit.token]);
+  }
+  for (size_t first = 0; adjustment.allowed != nullptr && first < logits.size(); first += 64) {
+    const std::span<float> part = logits.subspan(first, std::min<size_t>(64, logits.size() - first));
+    const uint64_t allowed = adjustment.allowed[first / 64];
+    if (allowed == 0) {
+      std::ranges::fill(part, -INFINITY);
+      continue;
+    }
+    for (uint64_t banned = ~allowed; banned != 0; banned &= banned - 1) {
+      if (const size_t at = std::countr_zero(banned); at < part.size()) part[at] = -INFINITY;
+    }
+  }
+}
 
 TokenId draw_token(std::span<const float> logits, const Draw& draw) {
   TokenId chosen = largest(logits);

@@ -22,6 +22,32 @@ struct Draw {
   uint64_t key = 0;  // the random seed; differs from one draw to the next
 };
 
+// What penalties and a bias do to one token's logit.
+struct LogitEdit {
+  TokenId token = 0;
+  float repeat_penalty = 1;  // divides a positive logit, and multiplies any other
+  float shift = 0;           // is added then
+
+  MORAINE_HD float apply(float logit) const {
+    return fmaf(logit, logit > 0 ? 1 / repeat_penalty : repeat_penalty, shift);
+  }
+};
+
+// What is done to a row of logits before its draw.
+struct Adjustment {
+  // If not null, a bit for each token, the lowest first. A token whose bit is clear gets minus infinity.
+  const uint64_t* allowed = nullptr;
+  const LogitEdit* edits = nullptr;  // of different tokens
+  int edit_count = 0;
+
+  MORAINE_HD bool allows(TokenId token) const {
+    return allowed == nullptr || (allowed[token / 64] >> (token % 64) & 1U) != 0;
+  }
+};
+
+// The CPU's implementation of an Adjustment.
+void adjust_logits(std::span<float> logits, const Adjustment& adjustment);
+
 // The finaliser of SplitMix64 (Steele, Lea and Flood), applied to element `index` of the stream `key`.
 MORAINE_HD uint64_t random_bits(uint64_t key, uint64_t index) {
   uint64_t z = key + (index + 1) * 0x9e3779b97f4a7c15ULL;

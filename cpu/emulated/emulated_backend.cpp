@@ -110,10 +110,12 @@ class EmulatedBackend final : public Backend {
     }
     bool idle() override { return queue.idle(); }
     void synchronize() override { queue.drain(); }
-    void follow() override { queue.follow(backend.queue_); }
-    void precede() override { backend.queue_.follow(queue); }
+    void mark(int index) override { marks.at(index) = queue.mark(); }
+    void follow() override { queue.follow(backend.queue_.mark()); }
+    void precede(int mark) override { backend.queue_.follow(marks.at(mark)); }
 
     EmulatedBackend& backend;
+    std::array<WorkQueue::Mark, kMarks> marks;
     WorkQueue queue{"moraine-side"};
   };
 
@@ -161,12 +163,14 @@ class EmulatedBackend final : public Backend {
       const auto& [gate, up, down] = fetch->dispatch.staging[0].bytes;
       return fetch->dispatch.report->fetches * (gate + up + down);
     }
+    if (const auto* stage = std::get_if<ops::StageSlices>(&op)) return (stage->end - stage->begin) * stage->bytes;
+    if (const auto* post = std::get_if<ops::PostQueries>(&op)) return sizeof(float) * post->q.size();
     return 0;
   }
 
-  // The bytes of KV that a step of one token reads in place from host RAM.
+  // The bytes of KV that a lone sequence's decode step reads in place from host RAM.
   static size_t bytes_on_host(const Batch& batch, const KvLayout& layout, const KvRun& run) {
-    if (batch.rows != 1 || batch.positions[0] < 0) return 0;
+    if (batch.rows != std::max(batch.rows_per_sequence, 1) || batch.positions[0] < 0) return 0;
     size_t bytes = 0;
     for (int key = run.begin; key < std::min(run.end, layout.keys_at(batch.positions[0])); key += layout.block_tokens) {
       const std::byte* block = run.table.block(batch.slots[0], key / layout.block_tokens);

@@ -4,11 +4,19 @@
 #include <array>
 #include <cmath>
 
+#include "core/ops/log_sum.h"
+
 namespace moraine::cpu {
 namespace {
 
 constexpr int kItemsPerMember = 4;
 constexpr int kMaxQueries = AttentionTile::kMaxQueries;
+
+// See AttentionTile. Runs end where blocks do, and splits at multiples of 256.
+bool has_whole_chunks(const Attention& attention) {
+  return attention.is_always_dense && attention.layout.latent() &&
+         attention.layout.block_tokens % AttentionTile::kChunkKeys == 0;
+}
 
 // Splits are short at first, so that a short context can occupy a team, and later long, so that merging costs little.
 struct Band {
@@ -38,13 +46,10 @@ size_t most_queries(const OpLimits& limits) { return round_up<size_t>(size_t{1} 
 void combine(float* out, float& log_sum, const float* values, Softmax softmax, int size) {
   if (softmax.sum == 0) return;
   const float part_log_sum = (softmax.top + std::log2(softmax.sum)) / Softmax::kBitsPerNat;
-  const float largest = std::max(log_sum, part_log_sum);
-  const float old_share = std::exp(log_sum - largest);
-  const float new_share = std::exp(part_log_sum - largest);
-  const float old_factor = old_share / (old_share + new_share);
-  const float new_factor = new_share / (old_share + new_share) / softmax.sum;
-  for (int i = 0; i < size; ++i) out[i] = old_factor * out[i] + new_factor * values[i];
-  log_sum = largest + std::log(old_share + new_share);
+  const LogSumMerge merge(log_sum, part_log_sum);
+  const float factor = merge.second_share / softmax.sum;
+  for (int i = 0; i < size; ++i) out[i] = merge.first_share * out[i] + factor * values[i];
+  log_sum = merge.log_sum;
 }
 
 struct Span {
@@ -85,6 +90,7 @@ class Attender::Job {
     const KvLayout& layout = attention_.layout;
     AttentionTile work{.count = tile.count, .scale = attention_.scale, .layout = layout, .kv_head = tile.kv_head};
     work.extent = attention_.extent();
+    work.has_whole_chunks = has_whole_chunks(attention_);
     for (int i = 0; i < tile.count; ++i) {
       const int position = batch_.positions[(tile.first + i) / group_];
       const size_t query = query_of(tile, i);
@@ -169,13 +175,15 @@ Attender::Sums Attender::partial(int index) const {
 // spans two rows, because each row has its own list of keys.
 void Attender::list_tiles(const Batch& batch, const Attention& attention, const KvRun& run) {
   const int group = attention.heads() / attention.layout.kv_heads;
+  // Only the kernel that converts keys for a whole tile gains from a large one.
+  const int most = has_whole_chunks(attention) ? kMaxQueries : kMaxQueries / 2;
   tiles_.clear();
   for (int end = batch.rows, begin = 0; end > 0; end = begin) {
     begin = end - 1;
     while (attention.selected == nullptr && begin > 0 && batch.continues(begin - 1, 1)) --begin;
     for (int kv_head = 0; kv_head < attention.layout.kv_heads; ++kv_head) {
-      for (int last = end * group; last > begin * group; last -= kMaxQueries) {
-        const int count = std::min(kMaxQueries, last - begin * group);
+      for (int last = end * group; last > begin * group; last -= most) {
+        const int count = std::min(most, last - begin * group);
         const Span keys = seen(batch, attention, run, kv_head, (last - count) / group, (last - 1) / group);
         // The split that the next run begins in is the last of this one, even if it has no key here.
         const int last_key = run.goes_on ? keys.end : std::max(keys.begin, keys.end - 1);

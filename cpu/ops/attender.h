@@ -6,7 +6,7 @@
 
 namespace moraine::cpu {
 
-// ops::Attend on a team. A *tile* is up to 32 queries of one sequence that share a KV head. Its keys are cut into
+// ops::Attend on a team. A *tile* is up to 64 queries of one sequence that share a KV head. Its keys are cut into
 // *splits* (split-K), whose results are merged in order. Where the cuts fall depends on nothing but the keys' numbers,
 // so a query's bits are the same in any batch, on any team, and whichever runs its keys come in.
 class Attender {

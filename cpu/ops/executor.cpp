@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/address.h"
 #include "cpu/ops/expert_dispatch.h"
 #include "cpu/ops/mailbox_ops.h"
 #include "cpu/ops/recurrent_ops.h"
@@ -13,7 +14,9 @@ namespace moraine::cpu {
 
 size_t Executor::workspace_bytes(const OpLimits& limits, int members) {
   return Projector::workspace_bytes(limits, members) + Attender::workspace_bytes(limits, members) +
-         (limits.head_inputs > 0 ? HeadProjector::workspace_bytes(limits, members) : 0) +
+         (limits.head_inputs > 0
+              ? HeadProjector::workspace_bytes(limits, members) + LatentExpander::workspace_bytes(limits)
+              : 0) +
          (limits.indexer_keys > 0 ? Indexer::workspace_bytes(limits, members) : 0) +
          (limits.experts > 0 ? ExpertRunner::workspace_bytes(limits, members) : 0);
 }
@@ -25,6 +28,7 @@ Executor::Executor(Team& team, const Kernels& kernels, const OpLimits& limits)
       projector_(team, kernels_, limits),
       attender_(team, kernels_, limits) {
   if (limits.head_inputs > 0) head_projector_.emplace(team, kernels_, limits);
+  if (limits.head_inputs > 0) latent_expander_.emplace(kernels_, limits);
   if (limits.indexer_keys > 0) indexer_.emplace(team, kernels_, limits);
   if (limits.experts > 0) experts_.emplace(team, kernels_, limits);
 }
@@ -201,6 +205,35 @@ void Executor::execute(const ops::PostMisses& op) {
 template <>
 void Executor::execute(const ops::AddReply& op) {
   add_reply(op.batch, op.mailbox, op.layer, op.out);
+}
+
+template <>
+void Executor::execute(const ops::StageSlices& op) {
+  for (int block = op.begin; block < op.end; ++block) {
+    std::copy_n(untagged(op.blocks[block]) + op.offset, op.bytes, op.place_of(block));
+  }
+}
+
+template <>
+void Executor::execute(const ops::ExpandLatents& op) {
+  latent_expander_.value().run(op);
+}
+
+template <>
+void Executor::execute(const ops::PostQueries& op) {
+  post_queries(op);
+}
+
+template <>
+void Executor::execute(const ops::MergeReply& op) {
+  merge_reply(op);
+}
+
+template <>
+void Executor::execute(const ops::AdjustLogits& op) {
+  team_.run(op.logits.count, [&](int row, int) {
+    adjust_logits({op.logits.row(row), static_cast<size_t>(op.logits.width)}, op.adjustments[row]);
+  });
 }
 
 template <>

@@ -7,6 +7,7 @@
 #include "cpu/ops/expert_runner.h"
 #include "cpu/ops/head_projector.h"
 #include "cpu/ops/indexer.h"
+#include "cpu/ops/latent_expander.h"
 #include "cpu/ops/projector.h"
 
 namespace moraine::cpu {
@@ -34,6 +35,7 @@ class Executor {
   Attender attender_;
   // Each of these exists only if the OpLimits say that its op will be run.
   std::optional<HeadProjector> head_projector_;
+  std::optional<LatentExpander> latent_expander_;
   std::optional<Indexer> indexer_;
   std::optional<ExpertRunner> experts_;
 };

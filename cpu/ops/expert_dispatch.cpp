@@ -26,14 +26,15 @@ void dispatch_experts(const ExpertDispatch& dispatch, Routes routes, int rows) {
   DispatchReport report{};
   std::vector<int> misses;
   int missed_tokens = 0;
-  for (int expert = 0, streamed = 0; expert < dispatch.count; ++expert) {
+  for (int expert = 0; expert < dispatch.count; ++expert) {
     const int32_t home = std::atomic_ref(const_cast<int32_t&>(dispatch.homes[expert])).load(std::memory_order_acquire);
     dispatch.addresses[expert] = {};
     if (home >= 0) {
       dispatch.addresses[expert] = dispatch.cache.at(home);
       report.hits += tokens[expert];
-    } else if (home == ExpertDispatch::kHost && streamed < dispatch.streamed) {
-      dispatch.addresses[expert] = dispatch.staged(streamed++);
+    } else if (home == ExpertDispatch::kHost && dispatch.streamed != nullptr &&
+               dispatch.streamed[expert].gate != nullptr) {
+      dispatch.addresses[expert] = dispatch.streamed[expert];
       report.linked += tokens[expert];
     } else if (home == ExpertDispatch::kHost && tokens[expert] > 0 && dispatch.costs != nullptr) {
       misses.push_back(expert);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/ops/batch_parts.h"
 #include "cpu/address.h"
 
 namespace moraine::cpu {
@@ -31,6 +32,7 @@ size_t ExpertRunner::workspace_bytes(const OpLimits& limits, int members) {
 ExpertRunner::ExpertRunner(Team& team, const Kernels& kernels, const OpLimits& limits)
     : team_(team),
       kernels_(kernels),
+      most_rows_(limits.rows),
       gate_inputs_(kernels, limits.rows, limits.width),
       up_inputs_(kernels, limits.rows, limits.width),
       hidden_(kernels, most_uses(limits), limits.expert_hidden),
@@ -40,6 +42,13 @@ ExpertRunner::ExpertRunner(Team& team, const Kernels& kernels, const OpLimits& l
       tiles_(2 * team.size()) {}
 
 void ExpertRunner::run(Rows out, Rows x, Routes routes, const ExpertTable& table) {
+  for (int first = 0; first < x.count; first += most_rows_) {
+    const int count = std::min(most_rows_, x.count - first);
+    run_chunk(part_of(out, first, count), part_of(x, first, count), routes.from_row(first), table);
+  }
+}
+
+void ExpertRunner::run_chunk(Rows out, Rows x, Routes routes, const ExpertTable& table) {
   group_uses(x.count, routes, table);
   if (groups_.empty()) return;
   prepare_inputs(x, table);

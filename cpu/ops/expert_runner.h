@@ -36,6 +36,7 @@ class ExpertRunner {
     int count;
   };
 
+  void run_chunk(Rows out, Rows x, Routes routes, const ExpertTable& table);
   void group_uses(int tokens, Routes routes, const ExpertTable& table);
   void prepare_inputs(Rows x, const ExpertTable& table);
   void activate(const RowRange& range, int member, Activation activation);
@@ -43,6 +44,7 @@ class ExpertRunner {
 
   Team& team_;
   const Kernels& kernels_;
+  int most_rows_;              // that it takes at a time
   std::vector<int> next_use_;  // by expert, while sorting
   std::vector<Use> uses_;
   std::vector<Group> groups_;

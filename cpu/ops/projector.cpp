@@ -22,14 +22,13 @@ void deliver(const Projection& projection, const Product& product, int first_tok
 }  // namespace
 
 size_t Projector::workspace_bytes(const OpLimits& limits, int members) {
-  return ops::Project::kMaxProjections * Operands::bytes(block_tokens(limits), limits.input_cols) +
-         Tiles::bytes(members);
+  return kMatrices * Operands::bytes(block_tokens(limits), limits.input_cols) + Tiles::bytes(members);
 }
 
 Projector::Projector(Team& team, const Kernels& kernels, const OpLimits& limits)
     : team_(team), kernels_(kernels), tiles_(team.size()) {
-  operands_.reserve(ops::Project::kMaxProjections);
-  for (size_t i = 0; i < ops::Project::kMaxProjections; ++i) {
+  operands_.reserve(kMatrices);
+  for (size_t i = 0; i < kMatrices; ++i) {
     operands_.emplace_back(kernels, block_tokens(limits), limits.input_cols);
   }
 }
@@ -37,7 +36,10 @@ Projector::Projector(Team& team, const Kernels& kernels, const OpLimits& limits)
 void Projector::run(Rows x, std::span<const Projection> projections) {
   const int most = tokens_per_product(kernels_);
   for (int first = 0; first < x.count; first += most) {
-    run_block({x.row(first), std::min(most, x.count - first), x.width}, first, projections);
+    for (size_t done = 0; done < projections.size(); done += kMatrices) {
+      run_block({x.row(first), std::min(most, x.count - first), x.width}, first,
+                projections.subspan(done, std::min(kMatrices, projections.size() - done)));
+    }
   }
 }
 

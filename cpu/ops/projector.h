@@ -17,12 +17,14 @@ class Projector {
   void run(Rows x, std::span<const Projection> projections);
 
  private:
+  static constexpr size_t kMatrices = 4;  // taken at a time; each may need the input in a form of its own
+
   void run_block(Rows x, int first_token, std::span<const Projection> projections);
 
   Team& team_;
   const Kernels& kernels_;
   std::vector<Operands> operands_;  // one for each type among the projections
-  std::array<std::array<const std::byte*, Tiles::kMaxTokens>, ops::Project::kMaxProjections> addresses_{};
+  std::array<std::array<const std::byte*, Tiles::kMaxTokens>, kMatrices> addresses_{};
   Tiles tiles_;
 };
 

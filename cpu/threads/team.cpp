@@ -15,12 +15,15 @@
 #include "core/host_device.h"
 #include "core/spin.h"
 #include "cpu/threads/numa.h"
+#include "cpu/threads/poller.h"
 
 namespace moraine::cpu {
 namespace {
 
 // Longer than the gaps within and between steps, and too short to show in an idle server's load.
 constexpr auto kQuietSpell = std::chrono::milliseconds(20);
+// Longer than the gaps between the jobs of one op.
+constexpr auto kShortSpell = std::chrono::microseconds(200);
 
 // Some consecutive items of a job.
 struct alignas(128) Queue {
@@ -79,6 +82,7 @@ struct Board {
   std::vector<std::atomic<bool>> present;  // by member: whether its worker has a task, running or about to
   std::atomic<int> absent = 0;             // workers that have no task
   std::atomic<bool> closing = false;
+  std::atomic<bool> waits_for_disk = false;
 
   // Returns whether there was anything to do.
   bool take_items(int member) {
@@ -105,7 +109,7 @@ struct Board {
       } else if (spin.pause()) {
         const auto now = Clock::now();
         if (std::exchange(worked, false)) last_busy = now;
-        if (closing || now - last_busy > kQuietSpell) break;
+        if (closing || now - last_busy > (waits_for_disk ? kShortSpell : kQuietSpell)) break;
       }
     }
     present[member] = false;
@@ -153,6 +157,13 @@ Team::~Team() { state_->board->closing = true; }
 const Topology& Team::topology() const { return state_->board->topology; }
 
 void Team::lead() const { bind_thread(topology().affinity(0)); }
+
+void Team::expect_disk_waits(bool expected) { state_->board->waits_for_disk = expected; }
+
+Poller& Team::poller() {
+  if (!poller_) poller_ = std::make_unique<Poller>([this] { lead(); });
+  return *poller_;
+}
 
 // Runs a job without locks. It restarts any workers that have gone to sleep, and posts the items to the common queue or
 // to the members' own. The release store of a queue's count is what publishes the job. The caller then takes items like

@@ -7,6 +7,8 @@
 
 namespace moraine::cpu {
 
+class Poller;
+
 // The thread pool that runs CPU kernels, as a fork-join parallel for. Its *members* are the caller of run(), which is
 // member 0, and workers that are long-lived oneTBB tasks. A *job* is one call of run(), and consists of numbered
 // *items*. An item's body gets the number of the member that runs it, with which to find scratch memory.
@@ -27,6 +29,11 @@ class Team {
 
   // Binds the calling thread, which is to call run() from now on, to member 0's processors.
   void lead() const;
+  // The thread that leads the team beside a GPU. The first call starts it.
+  Poller& poller();
+  // While a step is paced by a disk, workers go to sleep soon after each job. Serving the reads takes processors too,
+  // on a virtual machine above all.
+  void expect_disk_waits(bool expected);
 
   // Calls body(item, member) once for each item in [0, items), handed out in order. `body` must not throw.
   template <class Body>
@@ -78,6 +85,7 @@ class Team {
 
   int size_;
   std::unique_ptr<State> state_;
+  std::unique_ptr<Poller> poller_;
 };
 
 }  // namespace moraine::cpu

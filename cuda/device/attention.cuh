@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/ops/log_sum.h"
 #include "cuda/device/cached_keys.cuh"
 
 // What the two flash attention kernels share: attention_heads.cu for ordinary KV heads, and attention_wide.cu for MLA,
@@ -37,20 +38,11 @@ struct Earlier {
 // The weights that merge a new result with the one already in the output. That one may be unwritten if its share is
 // zero.
 struct Blend {
-  float held_share = 0;
-  float new_share = 1;
-  float log_sum;
+  LogSumMerge merge;
+  float held_share;
 
   __device__ __forceinline__ Blend(const Earlier& earlier, float held_log_sum, float new_log_sum)
-      : log_sum(new_log_sum) {
-    if (held_log_sum == -INFINITY) return;
-    const float top = fmaxf(held_log_sum, new_log_sum);
-    const float held = expf(held_log_sum - top);
-    const float fresh = expf(new_log_sum - top);
-    held_share = earlier.merge ? held / (held + fresh) : 0;
-    new_share = fresh / (held + fresh);
-    log_sum = top + logf(held + fresh);
-  }
+      : merge(held_log_sum, new_log_sum), held_share(earlier.merge ? merge.first_share : 0) {}
 };
 
 // One launch: sequences of `tokens` consecutive rows each. Pointers to rows, including those in `attention`, are to the
@@ -120,7 +112,6 @@ template <int kDepth, int kValues, int kKeys>
 struct WarpQueries {
   using Scores = float[kKeys / 8][4];
 
-  int index[2];  // row * heads + head, or -1 for none
   int key_begin[2];
   int key_end[2];
   uint32_t q[kDepth / 16][4];
@@ -128,41 +119,51 @@ struct WarpQueries {
   float sum[2] = {};                      // this lane's part of the sum of 2^(score - top)
   float out[kValues / 8][4] = {};
 
-  __device__ __forceinline__ WarpQueries(const AttentionJob& job, const BlockShare& share, int first_query) {
+  const BlockShare& share;
+  int first_query;
+
+  __device__ __forceinline__ WarpQueries(const AttentionJob& job, const BlockShare& block_share, int first)
+      : share(block_share), first_query(first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = first_query + result_row(half);
-      const int row = share.first_row + query / share.group;
-      const bool exists = query < share.query_end;
-      const int position = exists ? job.positions[row] : -1;
-      index[half] = exists ? row * job.heads + share.kv_head * share.group + query % share.group : -1;
+      const int position = index(job, half) >= 0 ? job.positions[row_of(first_query + result_row(half))] : -1;
       key_begin[half] = job.attention.first_key(position);
       key_end[half] = min(job.run.end, job.attention.layout.keys_at(position));
     }
   }
 
-  __device__ __forceinline__ void load(const Attention& attention, int first_col) {
+  __device__ __forceinline__ int row_of(int query) const { return share.first_row + query / share.group; }
+
+  // Row * heads + head of one of the lane's queries, or -1 if there is none. There is no register to keep it in.
+  __device__ __forceinline__ int index(const AttentionJob& job, int half) const {
+    const int query = unhoisted(first_query) + result_row(half);
+    return query < share.query_end ? row_of(query) * job.heads + share.kv_head * share.group + query % share.group : -1;
+  }
+
+  __device__ __forceinline__ void load(const AttentionJob& job, int first_col) {
+    const Attention& attention = job.attention;
+    const int own[2] = {index(job, 0), index(job, 1)};
     const int size = attention.layout.head_size;
 #pragma unroll
     for (int i = 0; i < kDepth / 4; ++i) {
       const int col = first_col + i / 2 * 8 + result_col();
       float2 pair{0, 0};
-      if (index[i % 2] >= 0 && col < size) {
-        pair = *reinterpret_cast<const float2*>(attention.q.data + int64_t{index[i % 2]} * size + col);
+      if (own[i % 2] >= 0 && col < size) {
+        pair = *reinterpret_cast<const float2*>(attention.q.data + int64_t{own[i % 2]} * size + col);
       }
       q[i / 4][i % 4] = pack_query(pair);
     }
   }
 
-  // scores += q k^T, over the tile's columns from `first_col`.
+  // scores += q k^T, over the tile's rows from `first_row` and its columns from `first_col`.
   template <class KeyTile>
-  __device__ __forceinline__ void add_scores(Scores& scores, const KeyTile& keys, int first_col) const {
+  __device__ __forceinline__ void add_scores(Scores& scores, const KeyTile& keys, int first_row, int first_col) const {
 #pragma unroll
     for (int k = 0; k < kDepth / 16; ++k) {
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
         uint32_t b[4];
-        keys.load_rows(b, 16 * n, first_col + 16 * k);
+        keys.load_rows(b, first_row + 16 * n, first_col + 16 * k);
         multiply_add(scores[2 * n], q[k], b[0], b[1]);
         multiply_add(scores[2 * n + 1], q[k], b[2], b[3]);
       }
@@ -174,9 +175,10 @@ struct WarpQueries {
     const int extent = job.attention.extent();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (index[half] < 0) continue;
-      const float* biases = job.attention.distance_bias.data + int64_t{index[half]} * extent;
-      const int to_first = job.positions[index[half] / job.heads] - first_key - result_col();
+      const int own = index(job, half);
+      if (own < 0) continue;
+      const float* biases = job.attention.distance_bias.data + int64_t{own} * extent;
+      const int to_first = job.positions[own / job.heads] - first_key - result_col();
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         const int distance = to_first - (i / 2 * 8 + i % 2);
@@ -186,11 +188,11 @@ struct WarpQueries {
     }
   }
 
-  // Turns a tile's scores into softmax weights, and adds the weighted values to `out`. Row i of the tile is key
-  // key_at(i).
+  // Turns a tile's scores into softmax weights, and adds the weighted values to `out`. Row first_row + i of the tile
+  // is key key_at(i).
   template <class KeyTile, class KeyAt>
   __device__ __forceinline__ void absorb(Scores& scores, float scale, KeyAt key_at, const KeyTile& values,
-                                         int first_col) {
+                                         int first_row, int first_col) {
     constexpr float kLog2OfE = 1.44269504089F;
     exponentiate<0>(scores, scale * kLog2OfE, key_at);
     exponentiate<1>(scores, scale * kLog2OfE, key_at);
@@ -203,7 +205,7 @@ struct WarpQueries {
 #pragma unroll
       for (int n = 0; n < kValues / 16; ++n) {
         uint32_t b[4];
-        values.load_columns(b, 16 * k, first_col + 16 * n);
+        values.load_columns(b, first_row + 16 * k, first_col + 16 * n);
         multiply_add(out[2 * n], a, b[0], b[1]);
         multiply_add(out[2 * n + 1], a, b[2], b[3]);
       }
@@ -211,13 +213,13 @@ struct WarpQueries {
   }
 
   // Normalises the results, merges them with job.earlier, and writes them. The whole block calls it.
-  __device__ __forceinline__ void store(const AttentionJob& job, int split, int first_col) const {
+  __device__ __forceinline__ void store(const AttentionJob& job, int first_col) const {
     const auto held = [&](int query) { return query < 0 ? 0 : job.earlier.log_sum(job.out, query, job.heads); };
-    const float upper = held(index[0]);
-    const float lower = held(index[1]);
+    const float upper = held(index(job, 0));
+    const float lower = held(index(job, 1));
     __syncthreads();  // Several threads read the log-sum that one of them replaces.
-    store_half<0>(job, split, first_col, upper);
-    store_half<1>(job, split, first_col, lower);
+    store_half<0>(job, first_col, upper);
+    store_half<1>(job, first_col, lower);
   }
 
  private:
@@ -251,24 +253,25 @@ struct WarpQueries {
   }
 
   template <int kHalf>
-  __device__ __forceinline__ void store_half(const AttentionJob& job, int split, int first_col, float held) const {
+  __device__ __forceinline__ void store_half(const AttentionJob& job, int first_col, float held) const {
     constexpr float kLog2 = 0.69314718056F;
     const float total = warp_reduce<4>(sum[kHalf], Sum{});
-    if (index[kHalf] < 0) return;
+    const int own = index(job, kHalf);
+    if (own < 0) return;
 
-    const int64_t at = int64_t{index[kHalf]} * job.splits + split;
+    const int at = own * job.splits + share.split;
     const Blend blend(job.earlier, held, total == 0 ? -INFINITY : top[kHalf] * kLog2 + logf(total));
-    if (first_col + result_col() == 0) job.out.log_sums[at] = blend.log_sum;
+    if (first_col + result_col() == 0) job.out.log_sums[at] = blend.merge.log_sum;
     if (total == 0 && job.splits > 1) return;  // JoinSplits does not read it.
-    const float share = total == 0 ? 0 : blend.new_share / total;
+    const float new_share = total == 0 ? 0 : blend.merge.second_share / total;
     const int size = job.attention.layout.value_size();
-    auto* values = reinterpret_cast<float2*>(job.out.values + at * size + first_col + result_col());
+    auto* values = reinterpret_cast<float2*>(job.out.values + int64_t{at} * size + first_col + result_col());
 #pragma unroll
     for (int n = 0; n < kValues / 8; ++n) {
       const bool inside = first_col + 8 * n < size;
       const float2 before = inside && blend.held_share != 0 ? values[4 * n] : float2{0, 0};
-      const float2 after{share * out[n][2 * kHalf] + blend.held_share * before.x,
-                         share * out[n][2 * kHalf + 1] + blend.held_share * before.y};
+      const float2 after{new_share * out[n][2 * kHalf] + blend.held_share * before.x,
+                         new_share * out[n][2 * kHalf + 1] + blend.held_share * before.y};
       if (inside) values[4 * n] = after;
     }
   }

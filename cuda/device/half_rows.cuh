@@ -34,7 +34,4 @@ struct HalfRows {
   }
 };
 
-// Converts all rows of `x`.
-HalfRows to_half_rows(const Queue& queue, Scratch& scratch, Rows x);
-
 }  // namespace moraine::cuda

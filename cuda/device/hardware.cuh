@@ -41,6 +41,13 @@ __device__ __forceinline__ void take_turn() {
 #endif
 }
 
+// Returns `value`, but hides that from the compiler. What is derived from the result is so worked out where it is used,
+// and not ahead of the loop around it, where it would hold registers throughout.
+__device__ __forceinline__ int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Rounds two values that f16 can hold.
 __device__ __forceinline__ uint32_t pack_halves(float low, float high) {
   const __half2_raw pair = __floats2half2_rn(low, high);
@@ -80,6 +87,24 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[
     asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[2 * side]), "r"(a[2 * side + 1]), "r"(side == 0 ? left : right));
+  }
+#endif
+}
+
+// c = start + a b^T in signed bytes, with 16 columns, of which a lane's word holds 4t to 4t + 3. `top` is of row g of
+// `a`, `bottom` of row g + 8, and `b` of row g. `c` lies as above.
+__device__ __forceinline__ void multiply_bytes(uint32_t (&c)[4], uint32_t top, uint32_t bottom, uint32_t b,
+                                               uint32_t start) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %7, %7, %7};"
+               : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+               : "r"(top), "r"(bottom), "r"(b), "r"(start));
+#else
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%4, %4};"
+                 : "=r"(c[2 * side]), "=r"(c[2 * side + 1])
+                 : "r"(side == 0 ? top : bottom), "r"(b), "r"(start));
   }
 #endif
 }

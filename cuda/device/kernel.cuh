@@ -79,6 +79,34 @@ __device__ __forceinline__ int lane_id() { return thread_id() % kWarp; }
 __device__ __forceinline__ int warp_id() { return thread_id() / kWarp; }
 __device__ __forceinline__ int64_t grid_thread_id() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
+// The four floats from column `col`, which is a multiple of 4.
+__device__ __forceinline__ float4& four(float* row, int col) { return *reinterpret_cast<float4*>(row + col); }
+__device__ __forceinline__ float4 four(const float* row, int col) {
+  return *reinterpret_cast<const float4*>(row + col);
+}
+
+enum class Scope { kDevice, kSystem };
+
+// Every block of the grid calls it once, with all its threads. It is true in the block that comes last, whose later
+// accesses then follow all blocks' earlier ones, as seen from `kScope`. No block waits for another.
+template <Scope kScope = Scope::kDevice>
+__device__ __forceinline__ bool is_last_block(Handoff* handoff) {
+  const auto fence = [] { kScope == Scope::kSystem ? __threadfence_system() : __threadfence(); };
+  const unsigned blocks = gridDim.x * gridDim.y * gridDim.z;
+  __syncthreads();
+  if (blocks == 1) return true;
+  bool is_last = false;
+  if (thread_id() == 0) {
+    fence();
+    is_last = atomicAdd(&handoff->arrivals, 1U) == blocks - 1;
+    if (is_last) {
+      fence();
+      handoff->arrivals = 0;
+    }
+  }
+  return __syncthreads_count(is_last) != 0;
+}
+
 struct Sum {
   template <class T>
   __device__ __forceinline__ T operator()(T a, T b) const {

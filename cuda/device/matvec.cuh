@@ -6,8 +6,8 @@
 //
 // A thread block takes a *slab* of kSlabRows rows of weights, and each thread a *span* of their columns: 16 for a
 // quantised format and 8 for floats. For a quantised format the thread quantises that span of the activations to int8
-// in registers, and multiplies every row by it with dp4a. So no separate kernel quantises the activations, nothing is
-// waited for before the weights are loaded, and the loads of all rows are in flight together.
+// in registers, and multiplies every row by it with dp4a. So no separate kernel quantises the activations, and the
+// loads of all rows are in flight together.
 //
 // A token's sums have the same bits for any number of tokens: products are fused by name, and lanes are added in one
 // order.
@@ -59,6 +59,18 @@ __device__ __forceinline__ float dot(const AnyGroup& group, const QuantisedSpan&
   return fmaf(group.scale, static_cast<float>(sum), group.offset * static_cast<float>(x.code_sum));
 }
 
+// Other formats take so many loads that only half of a slab's rows can be in flight, without spilling registers.
+template <class Format, class... Wide>
+inline constexpr bool kIsAmong = (std::is_same_v<Format, Wide> || ...);
+template <class Format>
+inline constexpr bool kHasWideLoads = kIsAmong<Format, quant::Q4_K, quant::Q5_K, quant::Q8_0, quant::Q4_0, quant::MXFP4,
+                                               quant::NVFP4, quant::IQ4_NL, quant::IQ4_XS>;
+
+// A mat-vec passes what it has loaded of token t, from column `col`, through prepare(values, count, t, col).
+struct AsLoaded {
+  __device__ __forceinline__ void operator()(float* /*values*/, int /*count*/, int /*t*/, int /*col*/) const {}
+};
+
 // One thread's share of a slab's products with kTokens rows of activations.
 template <int kTokens>
 struct SlabSums {
@@ -72,28 +84,36 @@ struct SlabSums {
   //
   // `stride` is the matrix's row_bytes(). Were it worked out here for each format, the compiler would move every
   // format's row offsets out of the caller's loop, and spill them.
-  __device__ __forceinline__ void add_span(const Matrix& matrix, int stride, int first, Rows x, int span,
-                                           float factor) {
+  template <class Prepare = AsLoaded>
+  __device__ __forceinline__ void add_span(const Matrix& matrix, int stride, int first, Rows x, int span, float factor,
+                                           Prepare prepare = {}) {
     // Offsets within the slab are summed in 32 bits, so that a row takes one register and not a pointer's two.
     const std::byte* slab = matrix.data + int64_t{first} * stride;
-    const auto weights = [&](int r, unsigned offset) {
-      return slab + (min(r, matrix.rows - 1 - first) * stride + offset);
-    };
+    const int last = unhoisted(matrix.rows - 1 - first);
+    const auto weights = [&](int r, unsigned offset) { return slab + (min(r, last) * stride + offset); };
     const auto activations = [&](int t) { return x.row(min(t, x.count - 1)); };
 
     if (is_quantised(matrix.type)) {
-      // Read first, since the compiler moves no load across the switch on the format.
-      const Sixteen early = read_span(activations(0), span);
-      AnyGroup groups[kSlabRows];
+      // The weights in flight need all the registers, so the activations come after them, mostly from the L1 cache.
+      AnyGroup groups[kSlabRows] = {};
       visit_blocks(matrix.type, [&]<class Format>(Format) {
         constexpr unsigned kGroups = Format::kWeights / quant::Group::kWeights;
+        constexpr int kAtOnce = kHasWideLoads<Format> ? kSlabRows : kSlabRows / 2;
+#pragma unroll 1
+        for (int done = 0; done < kSlabRows; done += kAtOnce) {
 #pragma unroll
-        for (int r = 0; r < kSlabRows; ++r)
-          groups[r] = read_any_group<Format>(weights(r, span / kGroups * Format::kBytes), span % kGroups);
+          for (int r = 0; r < kAtOnce; ++r) {
+            groups[r] = groups[kSlabRows - kAtOnce + r];
+            groups[kSlabRows - kAtOnce + r] =
+                read_any_group<Format>(weights(done + r, span / kGroups * Format::kBytes), span % kGroups);
+          }
+        }
       });
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        const QuantisedSpan in = quantise_span((t == 0 ? early : read_span(activations(t), span)).values);
+        Sixteen loaded = read_span(activations(t), span);
+        prepare(loaded.values, 16, t, 16 * span);
+        const QuantisedSpan in = quantise_span(loaded.values);
 #pragma unroll
         for (int r = 0; r < kSlabRows; ++r) {
           sums[t * kSlabRows + r] = fmaf(factor * in.scale, dot(groups[r], in), sums[t * kSlabRows + r]);
@@ -104,7 +124,10 @@ struct SlabSums {
     visit_floats(matrix.type, [&](auto format) {
       float in[kTokens][8];
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) read_eight<quant::F32>(in[t], activations(t), 8 * span);
+      for (int t = 0; t < kTokens; ++t) {
+        read_eight<quant::F32>(in[t], activations(t), 8 * span);
+        prepare(in[t], 8, t, 8 * span);
+      }
 #pragma unroll
       for (int r = 0; r < kSlabRows; ++r) {
         float row[8];
@@ -118,11 +141,13 @@ struct SlabSums {
   }
 
   // Adds spans `thread`, `thread + threads` and so on.
-  __device__ __forceinline__ void add_spans(const Matrix& matrix, int first, Rows x, int thread, int threads) {
+  template <class Prepare = AsLoaded>
+  __device__ __forceinline__ void add_spans(const Matrix& matrix, int first, Rows x, int thread, int threads,
+                                            Prepare prepare = {}) {
     const int stride = row_bytes(matrix.type, x.width);
 #pragma unroll 1
     for (int span = thread; span < span_count(matrix.type, x.width); span += threads)
-      add_span(matrix, stride, first, x, span, 1);
+      add_span(matrix, stride, first, x, span, 1, prepare);
   }
 
   // Reduces the sums within each warp, and returns every warp's totals in shared memory. The whole block calls it.
@@ -168,5 +193,12 @@ struct SlabSums {
     }
   }
 };
+
+// Stores one output of a projection, given the product.
+__device__ __forceinline__ void store_product(const Projection& projection, int token, int row, float product) {
+  if (projection.bias != nullptr) product += projection.bias[row];
+  float& out = projection.out[int64_t{token} * projection.weights.rows + row];
+  out = fmaf(projection.scale, product, projection.accumulate ? out : 0);
+}
 
 }  // namespace moraine::cuda

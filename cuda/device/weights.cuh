@@ -44,12 +44,19 @@ __device__ __forceinline__ int row_bytes(DType type, int cols) {
   return bytes;
 }
 
-// The 16 bytes at any address, cut from the five words around them. Each word that is read holds at least one of them.
+// The 16 bytes at any address, cut from the three aligned pairs of words around them. Each pair that is read holds at
+// least one of them.
 __device__ __forceinline__ uint4 sixteen_bytes(const std::byte* at) {
-  const auto skew = static_cast<unsigned>(reinterpret_cast<uintptr_t>(at) & 3U);
-  const auto* words = reinterpret_cast<const uint32_t*>(at - skew);
-  const auto cut = [&](int w, int next) { return __funnelshift_r(words[w], words[next], 8 * skew); };
-  return {cut(0, 1), cut(1, 2), cut(2, 3), cut(3, skew == 0 ? 3 : 4)};
+  const auto skew = static_cast<unsigned>(reinterpret_cast<uintptr_t>(at) & 7U);
+  const auto* pairs = reinterpret_cast<const uint2*>(at - skew);
+  const uint2 first = pairs[0];
+  const uint2 second = pairs[1];
+  const uint2 third = pairs[skew == 0 ? 1 : 2];
+  const bool is_late = skew >= 4;
+  const uint32_t words[5] = {is_late ? first.y : first.x, is_late ? second.x : first.y, is_late ? second.y : second.x,
+                             is_late ? third.x : second.y, is_late ? third.y : third.x};
+  const auto cut = [&](int w) { return __funnelshift_r(words[w], words[w + 1], 8 * skew); };
+  return {cut(0), cut(1), cut(2), cut(3)};
 }
 
 // The codes of the lowest four nibbles of a word. A byte permutation is a table of eight: two look the low three bits
@@ -99,6 +106,18 @@ __device__ __forceinline__ void add_codes(quant::Group& group, uint4 packed, uns
   const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
   for (int w = 0; w < 4; ++w) group.words[w] |= ((words[w] >> shift) & (mask * 0x01010101U)) << place;
+}
+
+__device__ __forceinline__ quant::Group unpack(quant::Q8_0, const std::byte* block, unsigned g) {
+  constexpr uint32_t kSigns = 0x80 * quant::kEachByte;
+  const uint4 codes = sixteen_bytes(block + 2 + 16 * g);
+  return {{codes.x ^ kSigns, codes.y ^ kSigns, codes.z ^ kSigns, codes.w ^ kSigns}, quant::half_at(block), 0};
+}
+
+__device__ __forceinline__ quant::Group unpack(quant::Q4_0, const std::byte* block, unsigned g) {
+  quant::Group group{{}, quant::half_at(block), 0};
+  add_codes(group, sixteen_bytes(block + quant::Q4_0::kNibblesAt), 4 * g, 15, 0);
+  return group;
 }
 
 // The header and the low four bits of Q4_K and Q5_K. The nibbles start `skip` times 16 bytes into the block.
@@ -228,7 +247,7 @@ template <int kRows, class Use>
 __device__ __forceinline__ void decode_sixteens(const Matrix& matrix, const int64_t (&rows)[kRows], int first,
                                                 Use use) {
   const auto start = [&](auto format, int r) {
-    return matrix.data + rows[r] * row_bytes<decltype(format)>(matrix.cols);
+    return matrix.data + rows[r] * row_bytes<decltype(format)>(unhoisted(matrix.cols));
   };
   Sixteen out[kRows] = {};
   if (first < matrix.cols && is_quantised(matrix.type)) {

@@ -48,9 +48,9 @@ struct JoinSplits {
     }
     const Blend blend(earlier, held, used == 0 ? -INFINITY : top + logf(total));
     float& result = out.values[int64_t{blockIdx.x} * size + thread_id()];
-    result =
-        (used == 0 ? 0 : blend.new_share * value / total) + (blend.held_share != 0 ? blend.held_share * result : 0);
-    if (thread_id() == 0) out.log_sums[blockIdx.x] = blend.log_sum;
+    result = (used == 0 ? 0 : blend.merge.second_share * value / total) +
+             (blend.held_share != 0 ? blend.held_share * result : 0);
+    if (thread_id() == 0) out.log_sums[blockIdx.x] = blend.merge.log_sum;
   }
 };
 

@@ -57,7 +57,7 @@ struct AttendWide {
       locate(shared, share, 0);
       __syncthreads();
       fetch(0);
-      if (has_queries) queries.load(job.attention, side * kWidth / 2);
+      if (has_queries) queries.load(job, side * kWidth / 2);
     }
 
     for (int first = 0; first < count; first += kKeys) {
@@ -72,7 +72,7 @@ struct AttendWide {
       if (first % kLocated == 0) locate(shared, share, first + kLocated);
 
       float scores[kKeys / 8][4] = {};
-      if (has_queries) queries.add_scores(scores, tile, side * kWidth / 2);
+      if (has_queries) queries.add_scores(scores, tile, 0, side * kWidth / 2);
       add_other_side(scores, shared);
       if constexpr (!kLatent) {
         await(values);
@@ -80,10 +80,10 @@ struct AttendWide {
       }
       const int* keys = shared.keys + first % (2 * kLocated);
       if (has_queries) {
-        queries.absorb(scores, job.attention.scale, [&](int row) { return keys[row]; }, values, side * kValues / 2);
+        queries.absorb(scores, job.attention.scale, [&](int row) { return keys[row]; }, values, 0, side * kValues / 2);
       }
     }
-    queries.store(job, share.split, side * kValues / 2);
+    queries.store(job, side * kValues / 2);
   }
 
   __device__ __forceinline__ void locate(Shared& shared, const BlockShare& share, int first) const {

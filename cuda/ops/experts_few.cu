@@ -1,5 +1,8 @@
 // Experts in VRAM for a few rows, as in decode: mat-vecs that find their weights through the routes. A "pair" is a
-// token with one of its routes.
+// token with one of its routes. Blocks that take the same slab are neighbours in a grid, so an expert that several
+// tokens use is read from VRAM once, and then from the L2 cache.
+#include "core/ops/batch_parts.h"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/matvec.cuh"
 
 namespace moraine::cuda {
@@ -7,7 +10,7 @@ namespace {
 
 using Sums = SlabSums<1>;
 
-// Grid: slabs of the hidden rows, routes. One half of a block takes the gate's slab and the other the up's. Without an
+// Grid: routes, slabs of the hidden rows. One half of a block takes the gate's slab and the other the up's. Without an
 // up matrix, the whole block takes the gate's.
 struct GateAndUp {
   static constexpr int kThreads = kSlabThreads;
@@ -19,10 +22,10 @@ struct GateAndUp {
   ExpertTable table;
 
   __device__ void run() const {
-    const int pair = static_cast<int>(blockIdx.y);
+    const int pair = static_cast<int>(blockIdx.x);
     const ExpertAddress* expert = resident(routes, table, pair);
     if (expert == nullptr) return;
-    const int first = static_cast<int>(blockIdx.x) * kSlabRows;
+    const int first = static_cast<int>(blockIdx.y) * kSlabRows;
     const bool has_up = table.activation.has_up();
     const int half = block_threads() / (has_up ? 2 : 1);
     const bool is_up = thread_id() >= half;
@@ -46,7 +49,7 @@ struct GateAndUp {
   }
 };
 
-// Grid: slabs of the output, tokens. A block sums over all of its token's experts, so the order of the sum is fixed.
+// Grid: tokens, slabs of the output. A block sums over all of its token's experts, so the order of the sum is fixed.
 struct Down {
   static constexpr int kThreads = kSlabThreads;
   static constexpr int kBlocks = 2;
@@ -62,9 +65,15 @@ struct Down {
   Rows hidden;
   Routes routes;
   ExpertTable table;
+  Epilogue epilogue;
 
   __device__ void run() const {
-    const int first_pair = static_cast<int>(blockIdx.y) * routes.per_token;
+    add_slab();
+    epilogue.run();
+  }
+
+  __device__ __forceinline__ void add_slab() const {
+    const int first_pair = static_cast<int>(blockIdx.x) * routes.per_token;
     auto& held = block_shared<Route[Routes::kMaxPerToken]>();
     const ExpertAddress* expert = nullptr;
     if (thread_id() < routes.per_token) {
@@ -77,7 +86,7 @@ struct Down {
     }
     if (__syncthreads_count(expert != nullptr) == 0) return;
 
-    const int first = static_cast<int>(blockIdx.x) * kSlabRows;
+    const int first = static_cast<int>(blockIdx.y) * kSlabRows;
     Sums sums;
     const int spans = span_count(table.down_type, table.hidden);
     const int stride = row_bytes(table.down_type, table.hidden);
@@ -94,29 +103,28 @@ struct Down {
     for (int i = 0; table.biases != nullptr && i < routes.per_token; ++i) {
       if (held[i].down != nullptr) sum += held[i].weight * held[i].biases[2 * table.hidden + first + thread_id()];
     }
-    out.row(blockIdx.y)[first + thread_id()] += sum;
+    out.row(blockIdx.x)[first + thread_id()] += sum;
   }
 };
 
-void run_pass(const Queue& queue, Rows out, Rows x, Routes routes, const ExpertTable& table) {
+void run_pass(const Queue& queue, Rows out, Rows x, Routes routes, const ExpertTable& table, const Sequel& sequel) {
   const int pairs = x.count * routes.per_token;
   Scratch scratch = queue.scratch;
   const Rows hidden{scratch.take<float>(static_cast<size_t>(pairs) * table.hidden), pairs, table.hidden};
-  launch(queue, GateAndUp{hidden, x, routes, table}, dim3(ceil_div(table.hidden, kSlabRows), pairs),
+  launch(queue, GateAndUp{hidden, x, routes, table}, dim3(pairs, ceil_div(table.hidden, kSlabRows)),
          (table.activation.has_up() ? 2 : 1) * threads_for(span_count(table.gate_type, table.width), kSlabThreads / 2));
-  launch(queue, Down{out, hidden, routes, table}, dim3(ceil_div(table.width, kSlabRows), x.count),
+  launch(queue, Down{out, hidden, routes, table, {queue, sequel}}, dim3(x.count, ceil_div(table.width, kSlabRows)),
          threads_for(routes.per_token * span_count(table.down_type, table.hidden), kSlabThreads));
 }
 
 }  // namespace
 
 // The scratch is certain to hold kFewRows rows.
-void run_experts_few(const Queue& queue, Rows out, Rows x, Routes routes, const ExpertTable& table) {
-  for (int first = 0; first < x.count; first += kFewRows) {
-    const int rows = std::min(kFewRows, x.count - first);
-    const int pair = first * routes.per_token;
-    run_pass(queue, {out.row(first), rows, out.width}, {x.row(first), rows, x.width},
-             {routes.experts + pair, routes.weights + pair, routes.per_token}, table);
+void run_experts_few(const Queue& queue, const ops::RunExperts& op, const Sequel& sequel) {
+  for (int first = 0; first < op.x.count; first += kFewRows) {
+    const int rows = std::min(kFewRows, op.x.count - first);
+    run_pass(queue, part_of(op.out, first, rows), part_of(op.x, first, rows), op.routes.from_row(first), op.table,
+             first + rows == op.x.count ? sequel : Sequel{});
   }
 }
 

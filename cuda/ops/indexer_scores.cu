@@ -23,11 +23,16 @@ struct ScoreKeys {
 
   using KeyTile = Tile<kKeys, kSize>;
 
-  using Products = float[kHeads / 8][4];
+  static constexpr int kTogether = kHeads > 32 ? 32 : kHeads;  // heads whose products a lane holds at a time
+  using Products = float[kTogether / 8][4];
+
+  struct EightHeads {
+    uint32_t q[kSize / 8];
+    float weights[2];
+  };
 
   struct Queries {
-    uint32_t q[kHeads / 8][kSize / 8];
-    float weights[kHeads / 8][2];
+    EightHeads of[kHeads / 8];
   };
 
   IndexerJob job;
@@ -76,17 +81,23 @@ struct ScoreKeys {
 
 #pragma unroll 1
         for (int at = warp_id() / together * 16; at < min(kKeys, own_end - first); at += kWarps / together * 16) {
-          Products products = {};
-          multiply(products, queries, tile, at);
-          if (job.selection.by_head) {
-            store_apart(products, row, first_head, first + at, own_end);
-            continue;
+          float sums[2] = {};
+#pragma unroll
+          for (int eights = 0; eights < kHeads / 8; eights += kTogether / 8) {
+            Products products = {};
+            multiply(products, queries, eights, tile, at);
+            if (job.selection.by_head) {
+              store_apart(products, row, first_head + 8 * eights, first + at, own_end);
+            } else {
+              add_heads(sums, products, queries, eights);
+            }
           }
-          const float2 sums = sum_heads(products, queries);
+          if (job.selection.by_head) continue;
+          const float2 totals{warp_reduce<4>(sums[0], Sum{}), warp_reduce<4>(sums[1], Sum{})};
           const int half = lane_id() % 4;
           if (const int key = first + at + result_row(half); half < 2 && key < own_end) {
             float& total = job.scores.row(row)[key];
-            total = (half == 0 ? sums.x : sums.y) + (first_head > 0 ? total : 0);
+            total = (half == 0 ? totals.x : totals.y) + (first_head > 0 ? total : 0);
           }
         }
       }
@@ -94,36 +105,50 @@ struct ScoreKeys {
     }
   }
 
-  __device__ __forceinline__ Queries load(int row, int first_head) const {
+  __device__ __forceinline__ EightHeads load_eight(int row, int first_head) const {
     const IndexerTopK& selection = job.selection;
     const int size = selection.layout.head_size;
-    Queries queries;
+    const int head = first_head + result_row(0);
+    const auto* pairs = reinterpret_cast<const float2*>(selection.q.row(row) + head * size + result_col());
+    EightHeads heads;
 #pragma unroll
-    for (int n = 0; n < kHeads / 8; ++n) {
-      const int head = first_head + 8 * n + result_row(0);
-      const auto* pairs = reinterpret_cast<const float2*>(selection.q.row(row) + head * size + result_col());
+    for (int k = 0; k < kSize / 8; ++k) {
+      heads.q[k] = pack_query(head < selection.heads() && 8 * k < size ? pairs[4 * k] : float2{0, 0});
+    }
 #pragma unroll
-      for (int k = 0; k < kSize / 8; ++k) {
-        queries.q[n][k] = pack_query(head < selection.heads() && 8 * k < size ? pairs[4 * k] : float2{0, 0});
-      }
+    for (int i = 0; i < 2; ++i) {
+      const int weighted = first_head + result_col() + i;
+      heads.weights[i] = weighted < selection.weights.width ? selection.weights.row(row)[weighted] : 0;
+    }
+    return heads;
+  }
+
+  __device__ __forceinline__ Queries load(int row, int first_head) const {
+    // There are registers for the loads of only 16 heads. Each round moves the earlier heads down, and fills the top.
+    constexpr int kTop = kHeads / 8 - 2;
+    Queries queries{};
+#pragma unroll 1
+    for (int first = first_head; first < first_head + kHeads; first += 16) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int weighted = first_head + 8 * n + result_col() + i;
-        queries.weights[n][i] = weighted < selection.weights.width ? selection.weights.row(row)[weighted] : 0;
+      for (int n = 0; n < kHeads / 8; ++n) {
+        const int eight = first + 8 * (n - kTop);
+        queries.of[n] = n < kTop ? queries.of[min(n + 2, kTop + 1)] : load_eight(row, eight);
       }
     }
     return queries;
   }
 
-  // Multiplies the tile's 16 keys from `first` by the queries.
-  __device__ __forceinline__ static void multiply(Products& products, const Queries& queries, const KeyTile& tile,
-                                                  int first) {
+  // Multiplies the tile's 16 keys from `first` by the queries of the heads from 8 * `eights`.
+  __device__ __forceinline__ static void multiply(Products& products, const Queries& queries, int eights,
+                                                  const KeyTile& tile, int first) {
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k) {
       uint32_t a[4];
       tile.load_left(a, first, 16 * k);
 #pragma unroll
-      for (int n = 0; n < kHeads / 8; ++n) multiply_add(products[n], a, queries.q[n][2 * k], queries.q[n][2 * k + 1]);
+      for (int n = 0; n < kTogether / 8; ++n) {
+        multiply_add(products[n], a, queries.of[eights + n].q[2 * k], queries.of[eights + n].q[2 * k + 1]);
+      }
     }
   }
 
@@ -132,22 +157,21 @@ struct ScoreKeys {
                                               int end) const {
     const int heads = job.selection.heads();
 #pragma unroll
-    for (int i = 0; i < kHeads / 2; ++i) {
+    for (int i = 0; i < kTogether / 2; ++i) {
       const int head = first_head + i / 4 * 8 + result_col() + i % 2;
       const int place = first_place + result_row(i % 4 / 2);
       if (head < heads && place < end) job.scores.row(int64_t{row} * heads + head)[place] = products[i / 4][i % 4];
     }
   }
 
-  // The scores of the keys at result_row(0) and result_row(1).
-  __device__ __forceinline__ static float2 sum_heads(const Products& products, const Queries& queries) {
-    float sums[2] = {};
+  // Adds the lane's part of the scores of the keys at result_row(0) and result_row(1).
+  __device__ __forceinline__ static void add_heads(float (&sums)[2], const Products& products, const Queries& queries,
+                                                   int eights) {
 #pragma unroll
-    for (int i = 0; i < kHeads / 2; ++i) {
+    for (int i = 0; i < kTogether / 2; ++i) {
       const float product = products[i / 4][i % 4];
-      sums[i % 4 / 2] += queries.weights[i / 4][i % 2] * (product < 0 ? 0 : product);  // NaN stays NaN.
+      sums[i % 4 / 2] += queries.of[eights + i / 4].weights[i % 2] * (product < 0 ? 0 : product);  // NaN stays NaN.
     }
-    return {warp_reduce<4>(sums[0], Sum{}), warp_reduce<4>(sums[1], Sum{})};
   }
 };
 

@@ -1,7 +1,6 @@
 // Projections of many rows, as in prefill, by cuBLAS. Quantised and BF16 weights are converted to f16 a *panel* of rows
-// at a time.
-#include "cuda/device/half_rows.cuh"
-#include "cuda/device/weights.cuh"
+// at a time. Where int8 is faster, the grouped GEMM takes the quantised ones as they are.
+#include "cuda/device/grouped.cuh"
 
 namespace moraine::cuda {
 namespace {
@@ -9,10 +8,12 @@ namespace {
 constexpr size_t kPanelBytes = size_t{32} << 20;
 constexpr int kPanelRowMultiple = 64;
 
-struct ToHalfRows {
+// A block takes a row of `x`, and converts it to HalfRows or ByteRows.
+template <class Rounded>
+struct RoundRows {
   static constexpr int kThreads = 256;
 
-  HalfRows out;
+  Rounded out;
   Rows x;
 
   __device__ void run() const {
@@ -87,6 +88,13 @@ void multiply_by_panels(const Queue& queue, Scratch scratch, const Projection& p
   }
 }
 
+template <class Rounded>
+Rounded round_rows(const Queue& queue, Scratch& scratch, Rows x) {
+  const Rounded out = Rounded::take(scratch, x.count, x.width);
+  launch(queue, RoundRows<Rounded>{out, x}, x.count, threads_for(x.width / 4, RoundRows<Rounded>::kThreads));
+  return out;
+}
+
 }  // namespace
 
 void decode_panel(const Queue& queue, uint16_t* panel, const Matrix& weights) {
@@ -94,16 +102,25 @@ void decode_panel(const Queue& queue, uint16_t* panel, const Matrix& weights) {
          ceil_div(weights.rows * ceil_div(weights.cols, 16), DecodePanel::kThreads));
 }
 
-HalfRows to_half_rows(const Queue& queue, Scratch& scratch, Rows x) {
-  const HalfRows out = HalfRows::take(scratch, x.count, x.width);
-  launch(queue, ToHalfRows{out, x}, x.count, threads_for(x.width, ToHalfRows::kThreads));
-  return out;
-}
-
 void project_many(const Queue& queue, Rows x, std::span<const Projection> projections) {
+  const auto takes_bytes = [&](const Projection& each) {
+    return queue.has_int8_products && is_quantised(each.weights.type);
+  };
+  if (std::ranges::any_of(projections, takes_bytes)) {
+    Scratch scratch = queue.scratch;
+    const auto bytes = round_rows<ByteRows>(queue, scratch, x);
+    for (const Projection& projection : projections) {
+      if (!takes_bytes(projection)) continue;
+      multiply_groups(queue,
+                      {.products = {{projection}, {}}, .group_count = ceil_div(x.count, kGroupRows), .rows = x.count},
+                      bytes);
+    }
+  }
+
   Scratch scratch = queue.scratch;
   HalfRows halves;
   for (const Projection& projection : projections) {
+    if (takes_bytes(projection)) continue;
     const Matrix& weights = projection.weights;
     const Rows out{projection.out, x.count, weights.rows};
     const float* scales = nullptr;
@@ -111,7 +128,7 @@ void project_many(const Queue& queue, Rows x, std::span<const Projection> projec
       // Routers are F32, and rounding would change which experts they pick.
       multiply(queue, projection, 0, weights.rows, weights.data, x.data, x.count, CUDA_R_32F);
     } else {
-      if (halves.values == nullptr) halves = to_half_rows(queue, scratch, x);
+      if (halves.values == nullptr) halves = round_rows<HalfRows>(queue, scratch, x);
       scales = halves.scales;
       if (projection.accumulate) launch(queue, Rescale{out, scales, true, nullptr, 0}, x.count);
       if (weights.type == DType::kF16) {

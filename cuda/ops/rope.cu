@@ -1,11 +1,24 @@
 // QK-norm, RoPE and the write to the KV cache, in one kernel.
-#include "cuda/device/kernel.cuh"
+#include "cuda/device/history.cuh"
 
 namespace moraine::cuda {
 namespace {
 
 // Whether all values of a query head change, and not only the pairs that turn.
 MORAINE_HD bool changes_whole_queries(const Qkv& qkv) { return qkv.q_norm != nullptr || qkv.temperature.scale != 0; }
+
+// As sincosf(), which takes local memory for large angles. The angle is counted in turns, in two floats, so that
+// dropping the whole turns loses nothing.
+__device__ __forceinline__ float2 sine_and_cosine(float angle) {
+  constexpr double kTurns = 0.15915494309189533577;  // for each radian
+  constexpr auto kHigh = static_cast<float>(kTurns);
+  constexpr auto kLow = static_cast<float>(kTurns - kHigh);
+  const float high = __fmul_rn(angle, kHigh);
+  const float low = fmaf(angle, kLow, fmaf(angle, kHigh, -high));
+  float2 result;
+  sincospif(2 * (high - rintf(high) + low), &result.x, &result.y);
+  return result;
+}
 
 // Grid: rows, heads of q, k and v in that order. A thread takes two values: a pair that turns, or two that do not.
 // Where the rest of a head of q stays as it is, a block takes the turning pairs of several heads.
@@ -62,9 +75,7 @@ struct RotateAndStore {
               second < normed ? pair.y * scale * weight.y : pair.y};
     }
     if (turns) {
-      float sine;
-      float cosine;
-      sincosf(static_cast<float>(key * layout.ratio) * frequency, &sine, &cosine);
+      const auto [sine, cosine] = sine_and_cosine(static_cast<float>(key * layout.ratio) * frequency);
       pair = {rope.magnitude * (pair.x * cosine - pair.y * sine), rope.magnitude * (pair.x * sine + pair.y * cosine)};
     }
     if (!is_q && layout.quantized()) {
@@ -99,14 +110,40 @@ struct RotateAndStore {
   }
 };
 
+// A block takes a row: it pools that row's key, and stores it.
+struct PoolAndStore {
+  static constexpr int kThreads = RotateAndStore::kThreads;
+
+  Batch batch;
+  Compression pool;
+  RotateAndStore store;
+
+  __device__ void run() const {
+    const int row = static_cast<int>(blockIdx.x);
+    for (int channel = thread_id(); channel < pool.out.width; channel += block_threads()) {
+      pool.out.row(row)[channel] = pool.at(batch, row, channel);
+      if (!batch.is_tentative) remember(batch, pool, row, channel);
+    }
+    __syncthreads();
+    store.run();
+  }
+};
+
+int threads_for_head(const KvLayout& layout) { return round_up(layout.head_size / 2, kWarp); }
+
 }  // namespace
 
 void enqueue(const Queue& queue, const ops::RotateAndStore& op) {
   const int heads = op.qkv.q.width / op.layout.head_size;
-  const int threads = round_up(op.layout.head_size / 2, kWarp);
+  const int threads = threads_for_head(op.layout);
   const int q_blocks = changes_whole_queries(op.qkv) ? heads : ceil_div(heads * (op.qkv.rope.dims / 2), threads);
   launch(queue, RotateAndStore{op.batch.positions, op.batch.slots, op.qkv, op.layout, op.table, q_blocks},
          dim3(op.batch.rows, q_blocks + (op.layout.latent() ? 1 : 2) * op.layout.kv_heads), threads);
+}
+
+void pool_and_store(const Queue& queue, const ops::Compress& pool, const ops::RotateAndStore& store) {
+  const RotateAndStore then{store.batch.positions, store.batch.slots, store.qkv, store.layout, store.table, 0};
+  launch(queue, PoolAndStore{pool.batch, pool.compression, then}, pool.batch.rows, threads_for_head(store.layout));
 }
 
 }  // namespace moraine::cuda

@@ -1,4 +1,5 @@
 // The ops that treat each row by itself.
+#include "cuda/device/norm.cuh"
 #include "cuda/device/weights.cuh"
 
 namespace moraine::cuda {
@@ -41,50 +42,19 @@ struct Gather {
   }
 };
 
-// A block takes a row, or with kShort a warp does. A thread loads its first kHeld values and weights at once and keeps
-// them, so that rows of up to 4096 wait for memory only once.
+// A block takes a row, or with kShort a warp does.
 template <bool kShort>
 struct RmsNorm {
   static constexpr int kThreads = kShort ? 256 : 1024;
-  static constexpr int kHeld = 4;
 
-  Rows out;
-  Rows x;
-  const float* weights;
-  float epsilon;
-  bool adds;
-  int weight_rows;
+  Norm norm;
 
   __device__ void run() const {
-    const int64_t row = kShort ? grid_thread_id() / kWarp : blockIdx.x;
-    if (row >= x.count) return;
-    const int thread = kShort ? lane_id() : thread_id();
-    const int threads = kShort ? kWarp : block_threads();
-    const float* in = x.row(row);
-    const float* weight = weights + static_cast<int>(row) % weight_rows * x.width;
-    float* result = out.row(row);
-    const int rest = thread + kHeld * threads;
-    float weighted[kHeld];
-    float before[kHeld];
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int col = thread + i * threads;
-      const float value = in[min(col, x.width - 1)];
-      weighted[i] = value * weight[min(col, x.width - 1)];
-      before[i] = adds ? result[min(col, x.width - 1)] : 0;
-      squares += col < x.width ? value * value : 0;
-    }
-    for (int col = rest; col < x.width; col += threads) squares += in[col] * in[col];
-
-    squares = kShort ? warp_reduce(squares, Sum{}) : block_reduce(squares, Sum{});
-    const float scale = rsqrtf(squares / static_cast<float>(x.width) + epsilon);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (const int col = thread + i * threads; col < x.width) result[col] = weighted[i] * scale + before[i];
-    }
-    for (int col = rest; col < x.width; col += threads) {
-      result[col] = in[col] * weight[col] * scale + (adds ? result[col] : 0);
+    if constexpr (kShort) {
+      const int64_t row = grid_thread_id() / kWarp;
+      if (row < norm.op.x.count) norm.write(row, norm.warp_scale(row), lane_id(), kWarp);
+    } else {
+      norm.run_row(blockIdx.x);
     }
   }
 };
@@ -233,13 +203,11 @@ void enqueue(const Queue& queue, const ops::Gather& op) {
 void enqueue(const Queue& queue, const ops::RmsNorm& op) {
   using Short = RmsNorm<true>;
   using Long = RmsNorm<false>;
-  if (op.x.width <= 2 * Short::kHeld * kWarp) {
+  if (op.x.width <= Norm::kPiece) {
     const int warps = std::clamp(op.x.count, 1, Short::kThreads / kWarp);
-    launch(queue, Short{op.out, op.x, op.weight, op.epsilon, op.adds, op.weight_rows}, ceil_div(op.x.count, warps),
-           warps * kWarp);
+    launch(queue, Short{{op}}, ceil_div(op.x.count, warps), warps * kWarp);
   } else {
-    launch(queue, Long{op.out, op.x, op.weight, op.epsilon, op.adds, op.weight_rows}, op.x.count,
-           threads_for(ceil_div(op.x.width, Long::kHeld), Long::kThreads));
+    launch(queue, Long{{op}}, op.x.count, threads_for(op.x.width / 4, Long::kThreads));
   }
 }
 

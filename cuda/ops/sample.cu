@@ -32,6 +32,33 @@ __device__ __forceinline__ void for_logits(const float* row, int width, int firs
   }
 }
 
+// Grid: parts of a row, rows. An edit skips a token that is not allowed, so no logit has two writers.
+struct AdjustLogits {
+  static constexpr int kThreads = 256;
+  static constexpr int kTokens = 64 * kThreads;
+
+  ops::AdjustLogits op;
+
+  __device__ void run() const {
+    const Adjustment adjustment = op.adjustments[blockIdx.y];
+    float* logits = op.logits.row(blockIdx.y);
+    for (int64_t i = grid_thread_id(); i < adjustment.edit_count; i += int64_t{gridDim.x} * kThreads) {
+      const LogitEdit edit = adjustment.edits[i];
+      if (adjustment.allows(edit.token)) logits[edit.token] = edit.apply(logits[edit.token]);
+    }
+    if (adjustment.allowed == nullptr) return;
+
+    // The mask crosses PCIe in one round trip.
+    auto& words = block_shared<uint64_t[kThreads]>();
+    const int first = static_cast<int>(blockIdx.x) * kTokens;
+    if (first + 64 * thread_id() < op.logits.width) words[thread_id()] = adjustment.allowed[grid_thread_id()];
+    __syncthreads();
+    for (int i = thread_id(); i < min(kTokens, op.logits.width - first); i += kThreads) {
+      if (!Adjustment{.allowed = words}.allows(i)) logits[first + i] = -INFINITY;
+    }
+  }
+};
+
 // Grid: parts of a row, rows.
 struct FindBest {
   static constexpr int kThreads = 256;
@@ -84,9 +111,18 @@ struct Histogram {
   }
 };
 
+// The logits of a row that may be among its top-k, in any order.
+struct Shortlist {
+  static constexpr int kRoom = 2048;
+
+  TokenId tokens[kRoom];
+  float logits[kRoom];
+  int count;  // more than kRoom if the list is of no use
+};
+
 // A block takes a row.
 struct DrawTokens {
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 768;  // With more, each would have too few registers.
 
   TokenId* tokens;
   Rows logits;
@@ -96,9 +132,37 @@ struct DrawTokens {
 
   template <class Visit>
   __device__ __forceinline__ void for_kept(float floor, Visit visit) const {
-    for_logits(logits.row(blockIdx.x), logits.width, thread_id(), kThreads, [&](TokenId token, float logit) {
+    const auto offer = [&](TokenId token, float logit) {
       if (logit >= floor) visit(token, logit);
+    };
+    const auto& list = block_shared<Shortlist>();
+    if (list.count > Shortlist::kRoom)
+      return for_logits(logits.row(blockIdx.x), logits.width, unhoisted(thread_id()), kThreads, offer);
+    for (int i = thread_id(); i < list.count; i += kThreads) offer(list.tokens[i], list.logits[i]);
+  }
+
+  // The k-th best of the parts' best logits is no better than the row's k-th best. Few logits reach it, so one pass
+  // over the row lists them, and all later passes read only the list.
+  __device__ __forceinline__ void make_shortlist(int top_k) const {
+    auto& list = block_shared<Shortlist>();
+    const bool is_bounded = top_k > 0 && top_k <= part_count;
+    if (thread_id() == 0) list.count = is_bounded ? 0 : Shortlist::kRoom + 1;
+    const Wide* best = parts + blockIdx.x * part_count;
+    int better = 0;
+    for (int i = 0; thread_id() < part_count && i < part_count; ++i)
+      better += static_cast<int>(best[i] > best[thread_id()]);
+    const Wide bound = block_reduce(thread_id() < part_count && better == top_k - 1 ? best[thread_id()] : 0, Max{});
+    if (!is_bounded) return;
+
+    const float floor = from_rank(static_cast<uint32_t>(bound >> 32));
+    for_logits(logits.row(blockIdx.x), logits.width, thread_id(), kThreads, [&](TokenId token, float logit) {
+      if (!(logit >= floor) || logit == -INFINITY) return;
+      if (const int place = atomicAdd(&list.count, 1); place < Shortlist::kRoom) {
+        list.tokens[place] = token;
+        list.logits[place] = logit;
+      }
     });
+    __syncthreads();
   }
 
   // Weighted radix selection. Takes the logits from `floor` up in descending order until their weight reaches
@@ -147,6 +211,7 @@ struct DrawTokens {
 
     if (draw.temperature > 0 && fabsf(best) != INFINITY) {
       const auto scaled = [&](float logit) { return (logit - best) / draw.temperature; };
+      make_shortlist(draw.top_k);
       float floor = -0x1.fffffep127F;
       if (draw.top_k > 0 && draw.top_k < logits.width) {
         floor = select(floor, [](float) { return Wide{1}; }, [&](Wide) { return static_cast<Wide>(draw.top_k); });
@@ -192,6 +257,10 @@ struct Likelihood {
 
 void enqueue(const Queue& queue, const ops::Likelihood& op) {
   launch(queue, Likelihood{op}, op.logits.count, threads_for(op.logits.width, Likelihood::kThreads));
+}
+
+void enqueue(const Queue& queue, const ops::AdjustLogits& op) {
+  launch(queue, AdjustLogits{op}, dim3(ceil_div(op.logits.width, +AdjustLogits::kTokens), op.logits.count));
 }
 
 void enqueue(const Queue& queue, const ops::Sample& op) {

@@ -49,8 +49,8 @@ double StepEstimate::probed(int threads, const std::string& isa) {
 // The pace that the run measured is the better figure, so probes only scale it to other threads and kernels.
 double StepEstimate::cpu_seconds_per_byte(const Config& config, const Plan& plan) {
   if (measured_.bytes[kCpuExpertBytes] == 0) return probed(plan.threads, config.cpu.isa);
-  const double pace =
-      (measured_.shares[kCpuExpertShare] + measured_.overlap()) / static_cast<double>(measured_.bytes[kCpuExpertBytes]);
+  const double pace = (measured_.shares[kCpuExpertShare] + measured_.overlap() - measured_.attention_overlap) /
+                      static_cast<double>(measured_.bytes[kCpuExpertBytes]);
   if (plan.threads == profile_.plan.threads && config.cpu.isa == profile_.config.cpu.isa) return pace;
   return pace * probed(plan.threads, config.cpu.isa) / probed(profile_.plan.threads, profile_.config.cpu.isa);
 }

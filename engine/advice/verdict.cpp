@@ -12,7 +12,9 @@ constexpr double kNearLimit = 0.7;  // of a bus, which is about what real reads 
 // of them computes alone for longer, since the other waits for that one.
 Share largest_share(const Balance& phase) {
   Shares shares = phase.shares;
-  shares[shares[kCpuExpertShare] > shares[kGpuShare] ? kCpuExpertShare : kGpuShare] += phase.overlap();
+  shares[shares[kCpuExpertShare] > shares[kGpuShare] ? kCpuExpertShare : kGpuShare] +=
+      phase.overlap() - phase.attention_overlap;
+  shares[kCpuDenseShare] += phase.attention_overlap;
   shares[kOverlapShare] = 0;
   const auto weight = [&](int share) {
     double all = 0;
@@ -49,6 +51,9 @@ std::string name_bottleneck(const Profile& profile, const Balance& phase, Share 
   switch (share) {
     case kCpuExpertShare:
     case kCpuDenseShare: {
+      if (share == kCpuDenseShare && profile.plan.device) {
+        return "the CPU and " + link + ", which share attention over KV that does not fit in VRAM";
+      }
       std::string text =
           share == kCpuExpertShare ? "the CPU, computing experts" : "the CPU, computing attention and dense layers";
       const std::vector<std::string> causes = cpu_causes(profile, phase);
@@ -99,7 +104,8 @@ std::string hardware_remedy(const Profile& profile, const Balance& phase, Share 
     remedy = read >= kNearLimit * profile.limits.ram * phase.cpu_busy() && profile.machine.host.cores > 4
                  ? "faster RAM or more channels of it"
                  : "more or faster cores";
-    remedy += profile.plan.device ? ", or more VRAM for experts" : ", or a GPU";
+    remedy += profile.plan.device ? (share == kCpuDenseShare ? ", or more VRAM" : ", or more VRAM for experts")
+                                  : ", or a GPU";
   } else if (resource == "link") {
     remedy = "more VRAM, or a faster PCIe slot";
   } else if (resource == "disk") {

@@ -124,6 +124,11 @@ Carried ModelBuilder::add_carried(int width) {
   return {shape.carried_width(shape.carried.size() - 1), width};
 }
 
+void ModelBuilder::will_attend(int cache, double products, const Choice& sparse) {
+  will_read(cache, products, sparse);
+  if (sparse.listed == 0) shape.kv_reads.back().shareable_products = products;
+}
+
 int ModelBuilder::scratch_of(const std::function<void()>& build) {
   const int of_others = std::exchange(shape.scratch_width, 0);
   build();

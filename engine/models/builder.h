@@ -21,8 +21,8 @@ struct Carried {
   int width = 0;
 
   Rows in(const Step& step) const {
-    return {width == 0 ? nullptr : step.memory.carried + static_cast<size_t>(step.batch.rows) * start, step.batch.rows,
-            width};
+    const size_t offset = static_cast<size_t>(step.all_rows) * start + static_cast<size_t>(step.first_row) * width;
+    return {width == 0 ? nullptr : step.memory.carried + offset, step.batch.rows, width};
   }
 };
 
@@ -41,6 +41,8 @@ struct ModelBuilder {
   // Declares the step's next call of KvView::attend() or select(). Attention that is sparse passes its Choice.
   // `products` is the multiply-adds for one query token and one key.
   void will_read(int cache, double products, const Choice& sparse = {});
+  // will_read() for attention that, unless it is sparse, does not depend on its keys' positions. See HostAttention.
+  void will_attend(int cache, double products, const Choice& sparse);
   Carried add_carried(int width);
   // Calls `build`, and returns where Temporaries may start that are to outlast all those which it made.
   int scratch_of(const std::function<void()>& build);
@@ -88,6 +90,8 @@ class Branch {
   virtual void run(const Step& step, Rows out, Rows x, float scale) const = 0;
   // Whether a row's result depends on that row alone, and nothing is kept of it.
   virtual bool is_stateless() const { return false; }
+  // If so, run() may get more rows than a chunk has, and gives all of them at once to the routed experts alone.
+  virtual bool has_experts() const { return false; }
 };
 
 // A weight matrix and its optional bias, as an argument of ops::Project. One that is default-constructed is absent.
@@ -117,9 +121,10 @@ class Linear {
 void project(const Step& step, Rows x, std::initializer_list<Projection> projections);
 
 // out = x. An `x` of one row serves all.
-inline void copy_rows(const Step& step, Rows out, Rows x) {
-  step.backend.run(ops::AddScaled{.out = out, .x = x, .width = out.width, .keep = 0});
+inline void copy_rows(Backend& backend, Rows out, Rows x) {
+  backend.run(ops::AddScaled{.out = out, .x = x, .width = out.width, .keep = 0});
 }
+inline void copy_rows(const Step& step, Rows out, Rows x) { copy_rows(step.backend, out, x); }
 inline void clear_rows(const Step& step, Rows rows) { step.backend.clear(rows.data, sizeof(float) * rows.size()); }
 // The rows of `x` that are the step's outputs. If those are not all, they are gathered at `room`.
 inline Rows outputs_of(const Step& step, Rows x, float* room) {
@@ -147,6 +152,11 @@ class Temporaries {
   }
 
   int end() const { return end_; }
+
+  // For a branch with routed experts, whose buffers are for all the rows of a pass.
+  void span_passes(ModelBuilder& model) const {
+    model.shape.pass_scratch_width = std::max(model.shape.pass_scratch_width, end_);
+  }
 
   // The buffers for this step's rows. A buffer of width 0 has a null address.
   std::array<Rows, kCount> in(const Step& step) const {

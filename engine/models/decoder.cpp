@@ -28,6 +28,7 @@ class Decoder final : public Model {
     const bool is_tied = !weights.has("output.weight");
     output_ = is_tied ? embeddings_ : table("output.weight");
     add_layers(model, options);
+    list_legs(model);
     // The KV store keeps everything in blocks, so even a model that pages nothing gets the smallest.
     if (shape.kv.empty()) model.add_paged({1, 32});
     shape.lookup_bytes = is_tied ? 0 : embeddings_->bytes();
@@ -39,26 +40,30 @@ class Decoder final : public Model {
   TokenTables tables() const override { return {embeddings_, output_}; }
 
   void forward(const Step& step) const override {
-    Rows x = embed(step);
+    embed(step);
     Step rest = step;
+    Rows x = residual_of(step);
     for (const Layer& layer : layers_) {
       const auto run_layer = [&] {
-        const size_t for_all_rows = &layer == &layers_.back() ? last_for_all_rows_ : layer.stages.size();
-        for (size_t i = 0; i < for_all_rows; ++i) layer.stages[i]->run(rest, x);
-        if (&layer == &layers_.back() && !step.wants_hidden) x = keep_outputs(rest, x);
-        for (size_t i = for_all_rows; i < layer.stages.size(); ++i) layer.stages[i]->run(rest, x);
+        run_stages(step, early_stages(layer), x);
+        if (&layer == &layers_.back()) x = run_last_stages(rest);
       };
       step.recorder.on_device(Activity::kLayer, layer.index, std::cref(run_layer));
     }
-    if (step.logits == nullptr && !step.wants_hidden) return;
-    const Rows hidden{step.memory.normed, x.count, shape_.width};
-    if (ends_.read) ends_.read(rest, hidden, x);
-    if (output_norm_ != nullptr) {
-      step.backend.run(ops::RmsNorm{hidden, ends_.read ? hidden : x, floats(output_norm_), epsilon_});
+    finish(rest, x);
+  }
+
+  void run_leg(const Step& step, int leg) const override {
+    if (leg == 0) return embed(step);
+    if (leg <= std::ssize(middle_legs_)) {
+      const MiddleLeg& middle = middle_legs_[leg - 1];
+      return step.recorder.on_device(Activity::kLayer, middle.layer,
+                                     [&] { run_stages(step, middle.stages, residual_of(step)); });
     }
-    if (step.logits == nullptr) return;
-    project_logits(step.backend, step.logits,
-                   step.wants_hidden ? outputs_of(step, hidden, step.memory.output_residual) : hidden);
+    Step rest = step;
+    Rows x;
+    step.recorder.on_device(Activity::kLayer, layers_.back().index, [&] { x = run_last_stages(rest); });
+    finish(rest, x);
   }
 
   void project_logits(Backend& backend, float* logits, Rows hidden) const override {
@@ -68,9 +73,18 @@ class Decoder final : public Model {
   }
 
  private:
+  using StageRun = std::span<const std::unique_ptr<Stage>>;
+
   struct Layer {
     int index;
     Stages stages;
+    int end_read;  // in ModelShape::kv_reads
+  };
+
+  // A leg between the first, which embeds, and the last, which goes on from last_for_all_rows_.
+  struct MiddleLeg {
+    int layer;
+    StageRun stages;
   };
 
   void add_layers(ModelBuilder& model, const DecoderOptions& options) {
@@ -83,7 +97,8 @@ class Decoder final : public Model {
     for (const int index : order) {
       const LayerBuilder layer{model, index};
       earlier_visits = model.expert_visits;
-      layers_.push_back({index, make_layer(layer, options)});
+      Stages stages = make_layer(layer, options);
+      layers_.push_back({index, std::move(stages), static_cast<int>(model.shape.kv_reads.size())});
     }
     const Stages& last = layers_.back().stages;
     last_for_all_rows_ = last.size();
@@ -91,14 +106,66 @@ class Decoder final : public Model {
     model.shape.ends_with_experts = model.expert_visits > earlier_visits && last_for_all_rows_ < last.size();
   }
 
-  Rows embed(const Step& step) const {
-    const Rows residual{step.memory.residual, step.batch.rows, shape_.residual_width()};
+  // The stages that every row passes.
+  StageRun early_stages(const Layer& layer) const {
+    return StageRun(layer.stages).first(&layer == &layers_.back() ? last_for_all_rows_ : layer.stages.size());
+  }
+
+  // A stage with experts is a leg by itself. A layer reads its KV before any such stage.
+  void list_legs(ModelBuilder& model) {
+    std::vector<ModelShape::Leg>& legs = model.shape.legs;
+    legs = {{}};
+    const auto add = [&](bool is_whole, int end_visit, int end_read) {
+      legs.push_back({is_whole, legs.back().end_visit, end_visit, legs.back().end_read, end_read});
+    };
+    for (const Layer& layer : layers_) {
+      for (StageRun rest = early_stages(layer); !rest.empty(); rest = rest.subspan(middle_legs_.back().stages.size())) {
+        const auto plain = static_cast<size_t>(std::ranges::find_if(rest, &Stage::has_experts) - rest.begin());
+        middle_legs_.push_back({layer.index, rest.first(std::max<size_t>(plain, 1))});
+        add(plain == 0, legs.back().end_visit + (plain == 0 ? 1 : 0), layer.end_read);
+      }
+    }
+    add(true, model.expert_visits, legs.back().end_read);
+  }
+
+  Rows residual_of(const Step& step) const { return {step.memory.residual, step.batch.rows, shape_.residual_width()}; }
+
+  static void run_stages(const Step& step, StageRun stages, Rows x) {
+    for (const auto& stage : stages) {
+      if (stage->has_experts()) {
+        stage->run(step, x);
+      } else {
+        for_each_chunk(step, [&](const StepPart& part) { stage->run(part, part.of(x)); });
+      }
+    }
+  }
+
+  void embed(const Step& step) const {
+    const Rows residual = residual_of(step);
     const Rows embedded = ends_.write ? Rows{step.memory.normed, residual.count, shape_.width} : residual;
     step.backend.run(ops::Embed{embedded, *embeddings_, step.tokens, embedding_scale_ * embeddings_->scale});
     if (embedding_norm_ != nullptr)
       step.backend.run(ops::RmsNorm{embedded, embedded, floats(embedding_norm_), epsilon_});
     if (ends_.write) ends_.write(step, residual, embedded);
-    return residual;
+  }
+
+  // Returns the residual of the rows that are left in `step`.
+  Rows run_last_stages(Step& step) const {
+    const Rows x = step.wants_hidden ? residual_of(step) : keep_outputs(step, residual_of(step));
+    run_stages(step, StageRun(layers_.back().stages).subspan(last_for_all_rows_), x);
+    return x;
+  }
+
+  void finish(const Step& step, Rows x) const {
+    if (step.logits == nullptr && !step.wants_hidden) return;
+    const Rows hidden{step.memory.normed, x.count, shape_.width};
+    if (ends_.read) for_each_chunk(step, [&](const StepPart& part) { ends_.read(part, part.of(hidden), part.of(x)); });
+    if (output_norm_ != nullptr) {
+      step.backend.run(ops::RmsNorm{hidden, ends_.read ? hidden : x, floats(output_norm_), epsilon_});
+    }
+    if (step.logits == nullptr) return;
+    project_logits(step.backend, step.logits,
+                   step.wants_hidden ? outputs_of(step, hidden, step.memory.output_residual) : hidden);
   }
 
   // The rows that need no logits have stored their last KV and state, so `step` goes on with its outputs alone.
@@ -110,8 +177,7 @@ class Decoder final : public Model {
       }
       step.memory.carried = step.memory.output_carried;
     }
-    step.batch = step.outputs;
-    step.tokens = step.output_tokens;
+    step.keep_outputs();
     return outputs_of(step, residual, step.memory.output_residual);
   }
 
@@ -125,7 +191,8 @@ class Decoder final : public Model {
   const Matrix* embedding_norm_ = nullptr;
   const Matrix* output_norm_ = nullptr;
   const ScaledMatrix* output_ = nullptr;
-  std::vector<Layer> layers_;     // in the order in which they run
+  std::vector<Layer> layers_;  // in the order in which they run
+  std::vector<MiddleLeg> middle_legs_;
   size_t last_for_all_rows_ = 0;  // the last layer's stages that every row passes
 };
 

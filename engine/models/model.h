@@ -42,6 +42,16 @@ struct ModelShape {
     size_t head_bytes = 0;     // of the trunk's output matrix, if the block has none of its own
   };
 
+  // The forward pass as a list of *legs*, between which a prompt's pass may pause. A leg with routed experts takes all
+  // of a pass's rows at once, and so does the last. The others take them a chunk at a time.
+  struct Leg {
+    bool is_whole = false;
+    int first_visit = 0;  // it has the visits [first_visit, end_visit); see expert_visits()
+    int end_visit = 0;
+    int first_read = 0;  // and of `kv_reads`, [first_read, end_read)
+    int end_read = 0;
+  };
+
   int trained_context = 0;
   int vocabulary = 0;
   int width = 0;      // of the hidden state
@@ -55,20 +65,25 @@ struct ModelShape {
   std::vector<KvShape> kv;       // the paged KV caches
   std::vector<KvRead> kv_reads;  // in a step's order
   StateShape state;              // sliding windows and recurrent state, which do not grow with the sequence
+  std::vector<Leg> legs;
   Selecting selecting;
   FromTrunk from_trunk;
   HostTable table;
-  std::vector<int> carried;        // the widths of the Carried buffers
-  int longest_row = 0;             // of any matrix
-  int head_inputs = 0;             // see OpLimits
-  int scratch_width = 0;           // the floats for each token that the hungriest branch needs
-  int journal_width = 0;           // the floats for each token that a Journal keeps
+  std::vector<int> carried;    // the widths of the Carried buffers
+  int longest_row = 0;         // of any matrix
+  int head_inputs = 0;         // see OpLimits
+  int scratch_width = 0;       // the floats for each token that the hungriest branch needs
+  int pass_scratch_width = 0;  // of those, the ones that a leg with routed experts needs for all of its rows at once
+  bool experts_need_result = false;  // such a leg uses Activations::result
+  int journal_width = 0;             // the floats for each token that a Journal keeps
   double key_products = 0;         // attention's multiply-adds for one query token and one earlier token, in all layers
   size_t lookup_bytes = 0;         // of an untied embedding table, of which a token reads one row only
   bool ends_with_experts = false;  // the last layer has routed experts, which only a step's outputs use
   Pooling pooling = Pooling::kLast;
   int kv_revision = 1;  // of the way in which this file's keys and values are computed; see ModelBuilder::revise_kv
 
+  int selected_width() const { return selecting.lists * selecting.listed; }
+  int stream_weights_width() const { return (2 + streams) * streams; }
   int residual_width() const { return width * std::max(streams, 1); }
   // The floats for each token in the first `count` Carried buffers, each of which is padded to keep the next aligned.
   int carried_width(size_t count) const {
@@ -106,6 +121,7 @@ struct Step {
   RoutedExperts& experts;
   KvView& kv;
   Recorder& recorder;
+  const ModelShape& shape;
   Activations memory;
   Batch batch;
   const TokenId* tokens;                   // [batch.rows]
@@ -118,7 +134,37 @@ struct Step {
   Journal* journal = nullptr;              // if the batch is tentative
   EarlierStates earlier;                   // for an MTP block
   bool stores_only = false;                // an MTP block is only to store the rows' keys and values
+  int chunk_rows = INT32_MAX;              // the most rows that any op but the routed experts' may get
+  // A Step may stand for some rows of a larger one: see StepPart.
+  int first_row = 0;
+  int all_rows = batch.rows;
+
+  // Goes on with the outputs alone.
+  void keep_outputs() {
+    batch = outputs;
+    tokens = output_tokens;
+    all_rows = outputs.rows;
+  }
 };
+
+// Some consecutive rows of a prefill step, as a step of their own. All of its Activations but the scratch are those
+// rows of the whole step's.
+class StepPart : public Step {
+ public:
+  StepPart(const Step& whole, int first, int count);
+  StepPart(const StepPart&) = delete;
+  StepPart& operator=(const StepPart&) = delete;
+
+  // Its rows of a buffer of the whole step.
+  Rows of(Rows all) const { return {all.row(offset_), batch.rows, all.width}; }
+
+ private:
+  int offset_;
+  std::vector<Segment> segments_;
+};
+
+// Calls `work` for each chunk of the step's rows in turn. Only a pass has more than one.
+void for_each_chunk(const Step& step, const std::function<void(const StepPart&)>& work);
 
 // The two matrices that have a row for each token of the vocabulary.
 struct TokenTables {
@@ -134,6 +180,8 @@ class Model {
   virtual const ModelShape& shape() const = 0;
   virtual TokenTables tables() const = 0;
   virtual void forward(const Step& step) const = 0;
+  // One of ModelShape::legs, for a prefill step. All of them in order do what forward() does.
+  virtual void run_leg(const Step& step, int leg) const = 0;
   // The LM head: writes [hidden.count][vocabulary] logits. `hidden` has passed the final norm, as the rows that a step
   // with `wants_hidden` leaves in memory.normed have.
   virtual void project_logits(Backend& backend, float* logits, Rows hidden) const = 0;

@@ -42,8 +42,7 @@ class MtpBlock final : public Model {
     if (step.stores_only) return;
     x = outputs_of(step, x, step.memory.output_residual);
     Step rest = step;
-    rest.batch = step.outputs;
-    rest.tokens = step.output_tokens;
+    rest.keep_outputs();
     for (size_t i = 1; i < stages_.size(); ++i) stages_[i]->run(rest, x);
 
     const Rows hidden{step.memory.normed, x.count, shape_.width};
@@ -53,6 +52,9 @@ class MtpBlock final : public Model {
     copy_rows(step, {step.earlier.results, state.count, state.width}, state);
     project_logits(step.backend, step.logits, hidden);
   }
+
+  // It has no passes, so it is one leg.
+  void run_leg(const Step& step, int /*leg*/) const override { forward(step); }
 
   void project_logits(Backend& backend, float* logits, Rows hidden) const override {
     backend.run(

@@ -11,6 +11,8 @@ class Stage {
   virtual void run(const Step& step, Rows residual) const = 0;
   // As Branch::is_stateless(). Such stages at the model's end are run only for the rows that need logits.
   virtual bool is_stateless() const { return false; }
+  // As Branch::has_experts().
+  virtual bool has_experts() const { return false; }
 };
 
 using Stages = std::vector<std::unique_ptr<Stage>>;
@@ -39,7 +41,7 @@ struct BranchStage {
   Junction junction;
   float scale = 1;
 };
-std::unique_ptr<Stage> make_stage(const ModelBuilder& model, BranchStage parts);
+std::unique_ptr<Stage> make_stage(ModelBuilder& model, BranchStage parts);
 
 // A stateless stage of a few ops.
 std::unique_ptr<Stage> make_stage(std::function<void(const Step&, Rows residual)> run);

@@ -92,7 +92,8 @@ class Chooser {
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
     if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
-    if (plan->kv.slots < plain_.kv.slots || plan->limits.rows < plain_.limits.rows)
+    if (plan->kv.slots < plain_.kv.slots || plan->limits.rows < plain_.limits.rows ||
+        plan->limits.pass_rows < plain_.limits.pass_rows)
       return "its memory would shrink the steps";
     if (plan->predicted.decode < kSpeedKept * plain_.predicted.decode) return "its memory would slow decoding down";
     const bool earns_nothing = plan->speculation.decode <= plain_.predicted.decode;

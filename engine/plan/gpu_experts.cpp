@@ -32,6 +32,19 @@ void place_gpu_experts(Plan& plan, const ModelOutline& model, uint64_t first_roo
   if (all_held) experts.piece_bytes = 0;
 }
 
+std::vector<int> fix_experts(const ModelOutline& model, const Plan& plan, uint64_t bytes) {
+  if (plan.experts_in_vram() < bytes) return {};
+  const std::vector<int> held = plan.experts.held(model.layers.size());
+  std::vector<int> fixed(held.size());
+  for (uint64_t total = 0, turn = 0; total < bytes; ++turn) {
+    const size_t l = turn % held.size();
+    if (fixed[l] == held[l]) continue;
+    ++fixed[l];
+    total += model.layers[l].expert_bytes();
+  }
+  return fixed;
+}
+
 uint64_t piece_bytes_for(const ModelOutline& model, uint64_t absent, uint64_t spare, bool cache_is_sized) {
   // A piece of this size keeps the fastest PCIe link busy for longer than a layer's attention takes.
   constexpr uint64_t kLargestPiece = kGiB;

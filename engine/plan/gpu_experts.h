@@ -17,4 +17,8 @@ void place_gpu_experts(Plan& plan, const ModelOutline& model, uint64_t first_roo
 // explicit, so that the buffers take their room from KV and not from the expert cache.
 uint64_t piece_bytes_for(const ModelOutline& model, uint64_t absent, uint64_t spare, bool cache_is_sized);
 
+// ExpertPlacement::fixed, for at least `bytes` of the experts in VRAM, as evenly over the layers as their slots allow.
+// Empty if the GPUs hold too few.
+std::vector<int> fix_experts(const ModelOutline& model, const Plan& plan, uint64_t bytes);
+
 }  // namespace moraine

@@ -113,6 +113,12 @@ class Annotator {
     } else if (plan_.experts.host == HostMode::kMmap && config_.experts.mode == "auto") {
       note("experts are mapped from the model file, as there is no room to pin a copy of them all");
     }
+    if (!plan_.experts.fixed.empty()) {
+      note(
+          "RAM has no room for a copy of all the experts, so {} of them stay in VRAM for good, and only the rest are "
+          "pinned",
+          format_bytes(all - plan_.host.experts));
+    }
     if (plan_.experts.host == HostMode::kUnpinned) {
       const std::string& refusal = plan_.choice.gpus.front().pin_refusal;
       warn("the GPU cannot pin the experts ({}): {}",

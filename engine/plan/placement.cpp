@@ -11,10 +11,14 @@
 namespace moraine {
 namespace {
 
-// Tokens in a prefill chunk. A longer chunk reads each expert for more tokens, and a shorter one notices a cancelled
-// request sooner. Experts that are not in VRAM cross PCIe once a chunk, which takes as long as computing thousands of
-// tokens.
-constexpr int kCpuChunk = 1024, kDeviceChunk = 2048, kStreamedChunk = 8192, kShortestChunk = 32;
+// Tokens in a prefill chunk. A longer chunk reads each weight, and each staged key, for more tokens. A shorter one
+// takes less scratch, and keeps other requests waiting less.
+constexpr int kCpuChunk = 1024, kDeviceChunk = 2048, kStreamedChunk = 4096, kShortestChunk = 32;
+// Tokens in a pass. Experts that are not in VRAM cross PCIe once a pass, which takes as long as a GPU does to compute
+// ten or twenty thousand tokens. Without a GPU, reading them from disk takes as long as a few thousand.
+constexpr int kStreamedPass = 32768, kDiskPass = 8192;
+// A chunk gets no shorter than this for the sake of a longer pass.
+constexpr int kShortestChunkOfPass = 1024;
 constexpr int kDefaultParallel = 8;
 
 constexpr int64_t kMostBlocks = 1 << 28;  // in a tier, so that their sum is an int
@@ -37,6 +41,18 @@ int automatic_parallel(const ModelOutline& model, const Plan& plan) {
   return static_cast<int>(std::clamp<uint64_t>(room / (state + 1), 1, kDefaultParallel));
 }
 
+// The lengths of prefill's steps, in tokens. Without a `pass` it is 0.
+struct PrefillRows {
+  int chunk = 0;
+  int pass = 0;
+
+  // The next to try, if these take too much memory.
+  PrefillRows halved() const {
+    if (pass > chunk) return chunk > kShortestChunkOfPass ? PrefillRows{chunk / 2, pass} : PrefillRows{chunk, pass / 2};
+    return {chunk / 2, chunk / 2 == kShortestChunk ? 0 : pass / 2};
+  }
+};
+
 // A plan that would fit, were it not for the VRAM that pinning takes.
 struct NoRoomToPin : Error {
   NoRoomToPin(const Error& cause, uint64_t bytes)
@@ -46,7 +62,7 @@ struct NoRoomToPin : Error {
   uint64_t pinned;
 };
 
-// One try at a plan, for one prefill chunk and one number of sequences. Automatic sizes pin at most `most_pinned`
+// One try at a plan, for one PrefillRows and one number of sequences. Automatic sizes pin at most `most_pinned`
 // bytes.
 //
 // The constructor makes the *floor*: the dense weights, scratch, the explicit sizes, and the least KV that works.
@@ -54,8 +70,8 @@ struct NoRoomToPin : Error {
 // settle() recomputes the budgets after each change.
 class Attempt {
  public:
-  Attempt(const ModelOutline& model, const Machine& machine, const Config& config, Plan empty, int chunk, int sequences,
-          uint64_t most_pinned)
+  Attempt(const ModelOutline& model, const Machine& machine, const Config& config, Plan empty, PrefillRows rows,
+          int sequences, uint64_t most_pinned)
       : model_(model),
         machine_(machine),
         config_(config),
@@ -63,8 +79,8 @@ class Attempt {
         most_pinned_(most_pinned),
         plan_(std::move(empty)) {
     const int context = config.model.context.value_or(std::min(model.shape.trained_context, kLongestContext));
-    plan_.limits = limits_for(model, chunk, decode_rows(sequences), context);
-    plan_.kv = {.slots = sequences, .context = context, .rows = plan_.limits.rows};
+    plan_.limits = limits_for(model, rows.chunk, decode_rows(sequences), context, rows.pass);
+    plan_.kv = {.slots = sequences, .context = context, .rows = plan_.limits.rows, .pass_rows = plan_.limits.pass_rows};
     least_context_ = config.model.context.value_or(std::min(context, kLeastContext));
     take_explicit_sizes();
   }
@@ -75,8 +91,8 @@ class Attempt {
     const uint64_t fixed =
         plan_.kv.state_blocks(plan_.format) * block_bytes() + (plan_.device ? gpu().driver_reserve : 0);
     const uint64_t scratch = minus(device_scratch(model_, plan_), fixed);
-    // A streamed chunk also has large buffers in RAM.
-    if (plan_.limits.rows > kDeviceChunk && plan_.host.scratch > plan_.host.capacity / 8) return false;
+    // A streamed pass also has large buffers in RAM.
+    if (plan_.limits.most_rows() > kDeviceChunk && plan_.host.scratch > plan_.host.capacity / 8) return false;
     return scratch <= minus(primary().capacity, model_.dense_bytes) / 4;
   }
 
@@ -99,8 +115,9 @@ class Attempt {
     }
     KvSizes& kv = plan_.kv;
     kv.context = static_cast<int>(std::min<int64_t>(kv.context, kv.longest_context(plan_.format)));
-    plan_.limits = limits_for(model_, kv.rows, decode_rows(kv.slots), kv.context);
+    plan_.limits = limits_for(model_, kv.rows, decode_rows(kv.slots), kv.context, kv.pass_rows);
     kv.rows = plan_.limits.rows;
+    kv.pass_rows = plan_.limits.pass_rows;
     settle();
     place_table();
     return std::move(plan_);
@@ -314,7 +331,8 @@ class Attempt {
   // Chooses how the host holds the experts, and sizes the automatic KV tiers in RAM and on disk. With experts.mode=auto
   // the choice is the first of these that works:
   //
-  //   1. a pinned copy, from which the GPU can fetch misses itself;
+  //   1. a pinned copy, from which the GPU can fetch misses itself. If RAM is a little short, the copy leaves out some
+  //      of the experts that are in VRAM;
   //   2. an unpinned copy, if the driver refuses to pin or VRAM has no room for the page tables;
   //   3. the model's files, mapped, if the experts that no GPU holds fit the page cache;
   //   4. a cache of Moraine's own, which reads from the files on demand.
@@ -338,8 +356,10 @@ class Attempt {
     }
     const uint64_t kv_beside = (plan_.device || host_kv_ ? 0 : useful_kv()) + bytes_on_host_alone();
     const bool fits = plan_.host.used() + kv_beside + headroom() <= plan_.host.capacity;
-    const bool pin = !capped && (config_.experts.mode == "pinned" || (config_.experts.mode == "auto" && fits));
-    if (capped) hold(HostMode::kCached, *host_experts_);
+    const bool pins_part = (capped || !fits) && pin_what_vram_lacks(kv_beside);
+    const bool pin =
+        pins_part || (!capped && (config_.experts.mode == "pinned" || (config_.experts.mode == "auto" && fits)));
+    if (capped && !pin) hold(HostMode::kCached, *host_experts_);
     if (!capped && !pin) hold(HostMode::kMmap, std::min(absent, host_experts_.value_or(0)));
     require_room(plan_.host);
 
@@ -362,6 +382,26 @@ class Attempt {
         minus(absent, plan_.experts.host == HostMode::kCached
                           ? HostStore::cached_expert_bytes(model_.layers, plan_.experts.host_cache_bytes)
                           : plan_.host.experts);
+  }
+
+  // Shrinks a pinned copy until it fits, by fixing as few experts in VRAM as will do, and returns whether that worked.
+  // The other slots stay a cache. With RAM to spare for it, KV gets its useful size too.
+  bool pin_what_vram_lacks(uint64_t kv_beside) {
+    if (plan_.experts.host != HostMode::kPinned || config_.experts.mode == "mmap") return false;
+    const uint64_t over_ram = minus(plan_.host.used() + kv_beside + headroom(), plan_.host.capacity);
+    const uint64_t least = std::max(over_ram, minus(all_experts_, host_experts_.value_or(all_experts_)));
+    if (least == 0) return false;
+    for (const uint64_t more : {over_ram > 0 && !host_kv_ ? useful_kv() : 0, uint64_t{0}}) {
+      plan_.experts.fixed = fix_experts(model_, plan_, least + more);
+      if (plan_.experts.fixed.empty()) continue;
+      plan_.host.experts = all_experts_ - slot_bytes(model_.layers, plan_.experts.fixed);
+      settle();
+      if (plan_.host.used() + kv_beside <= plan_.host.capacity) return true;
+    }
+    plan_.experts.fixed.clear();
+    plan_.host.experts = all_experts_;
+    settle();
+    return false;
   }
 
   // What automatic sizes leave for the rest of the machine.
@@ -393,7 +433,9 @@ class Attempt {
     const uint64_t room = plan_.host.left() + least * host_block_bytes();
     const uint64_t spare = minus(room, mapped + headroom());
     const uint64_t pinned_cap = std::max(kMostPinnedKv, bytes_for(kv.context));
-    const uint64_t share = plan_.device ? std::min(spare / 4, pinned_cap) : spare / 2;
+    // Where experts were left out of RAM, what is spare was made so for KV.
+    const uint64_t share =
+        !plan_.device ? spare / 2 : std::min(plan_.experts.fixed.empty() ? spare / 4 : spare, pinned_cap);
     uint64_t bytes = std::min(share, wanted_kv());
     if (kv.vram_blocks == 0) bytes = std::max(bytes, std::min(useful_kv(), std::max(spare, room / 8)));
     kv.host_blocks = std::min(blocks_in(bytes), host_blocks_in(room));
@@ -405,7 +447,7 @@ class Attempt {
                                                : std::min(spilled - kv.disk_blocks, host_blocks_in(spare / 2));
       kv.host_blocks = std::max(kv.host_blocks, in_ram);
     }
-    const uint64_t pinnable = minus(most_pinned_, plan_.experts.host == HostMode::kPinned ? all_experts_ : 0);
+    const uint64_t pinnable = minus(most_pinned_, plan_.experts.host == HostMode::kPinned ? plan_.host.experts : 0);
     kv.host_blocks = std::max(std::min(kv.host_blocks, blocks_in(std::min(machine_.host_kv_ceiling, pinnable))), least);
 
     const int most = host_blocks_in(room);
@@ -425,14 +467,14 @@ class Attempt {
   Plan plan_;
 };
 
-// Halves the prefill chunk, from `chunk` tokens down, until a plan is lean and fits. At the shortest chunk it halves an
-// automatic number of sequences instead. If nothing fits, the error is that of the smallest attempt.
-Plan fit_steps(const ModelOutline& model, const Machine& machine, const Config& config, const Plan& empty, int chunk,
-               uint64_t most_pinned) {
+// Halves the prefill chunk or the pass, from `rows` down, until a plan is lean and fits. At the shortest chunk it
+// halves an automatic number of sequences instead. If nothing fits, the error is that of the smallest attempt.
+Plan fit_steps(const ModelOutline& model, const Machine& machine, const Config& config, const Plan& empty,
+               PrefillRows rows, uint64_t most_pinned) {
   int sequences = config.server.parallel.value_or(automatic_parallel(model, empty));
   while (true) {
-    Attempt attempt(model, machine, config, empty, chunk, sequences, most_pinned);
-    const bool shortest = chunk == kShortestChunk;
+    Attempt attempt(model, machine, config, empty, rows, sequences, most_pinned);
+    const bool shortest = rows.chunk == kShortestChunk;
     if (shortest && (config.server.parallel || sequences == 1)) return attempt.finish();
     try {
       if (shortest || attempt.is_lean()) return attempt.finish();
@@ -442,7 +484,7 @@ Plan fit_steps(const ModelOutline& model, const Machine& machine, const Config& 
     if (shortest) {
       sequences /= 2;
     } else {
-      chunk /= 2;
+      rows = rows.halved();
     }
   }
 }
@@ -487,13 +529,18 @@ Plan place(const ModelOutline& model, const Machine& machine, const Config& conf
     Plan::Budget& budget = is_primary ? empty.device.emplace(Plan::Budget{}) : empty.further.emplace_back();
     budget.capacity = gpu.memory;
   }
-  const bool streams = empty.choice.kind == DeviceKind::kCuda && expert_room < model.expert_bytes();
-
-  const int chunk = streams ? kStreamedChunk : empty.device ? kDeviceChunk : kCpuChunk;
+  const uint64_t ram =
+      config.experts.host.resolve(machine.host.memory).value_or(minus(machine.host.memory, model.dense_bytes));
+  PrefillRows rows{empty.device ? kDeviceChunk : kCpuChunk};
+  if (empty.device && expert_room < model.expert_bytes()) {
+    rows = {empty.choice.kind == DeviceKind::kCuda ? kStreamedChunk : kDeviceChunk, kStreamedPass};
+  } else if (!empty.device && ram < model.expert_bytes()) {
+    rows.pass = kDiskPass;
+  }
   // A card with no room for the page tables gets less and less pinned, until only what the settings demand is left.
   for (uint64_t most_pinned = UINT64_MAX;;) {
     try {
-      return fit_steps(model, machine, config, empty, chunk, most_pinned);
+      return fit_steps(model, machine, config, empty, rows, most_pinned);
     } catch (const NoRoomToPin& refusal) {
       if (refusal.pinned > most_pinned) throw;
       most_pinned = refusal.pinned / 2;

@@ -73,6 +73,9 @@ void Plan::check_invariants(const ModelOutline& model) const {
                 "the KV tiers are not the sizes that their budgets pay for");
   MORAINE_CHECK(kv.context >= 1 && kv.context <= kv.longest_context(format), "the KV tiers cannot hold {} tokens",
                 kv.context);
+  const std::vector<int> held = experts.held(model.layers.size());
+  MORAINE_CHECK(experts.fixed.empty() || std::ranges::equal(experts.fixed, held, std::less_equal()),
+                "experts that the host lacks have no slots in VRAM");
   MORAINE_CHECK(limits.rows >= limits.sequences && limits.sequences >= kv.slots,
                 "a step of {} rows cannot decode {} sequences", limits.rows, kv.slots);
 }
@@ -98,9 +101,10 @@ std::vector<std::string> describe(const Plan& plan) {
     lines.push_back(
         fmt::format("table: {} {}", format_bytes(table), plan.host.table > 0 ? "in RAM" : "left in the model file"));
   }
-  lines.push_back(fmt::format("predicted: decode {} tok/s, prefill {} tok/s, in chunks of up to {} tokens",
-                              format_speed(plan.predicted.decode), format_speed(plan.predicted.prefill),
-                              plan.limits.rows));
+  lines.push_back(fmt::format(
+      "predicted: decode {} tok/s, prefill {} tok/s, in chunks of up to {} tokens{}",
+      format_speed(plan.predicted.decode), format_speed(plan.predicted.prefill), plan.limits.rows,
+      plan.limits.pass_rows > plan.limits.rows ? fmt::format(" and passes of {}", plan.limits.pass_rows) : ""));
   lines.push_back("drafts: " + describe_speculation(plan));
   return lines;
 }

@@ -6,6 +6,7 @@
 #include "engine/speculate/drafter_sizes.h"
 #include "engine/speculate/round_costs.h"
 #include "engine/speculate/speculation_counts.h"
+#include "tiers/attention_share.h"
 #include "tiers/format/kv_sizes.h"
 
 // The memory plan: what goes in VRAM, in RAM and on disk, decided before any weight is read.
@@ -61,6 +62,7 @@ struct Plan {
   OpLimits limits;  // `rows` is the prefill chunk
   KvSizes kv;
   ExpertPlacement experts;
+  AttentionPaces attention;
   Speculation speculation;
   std::optional<Budget> device;  // of the primary GPU
   std::vector<Budget> further;   // of the secondary GPUs; one that holds no experts is not used

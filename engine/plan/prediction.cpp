@@ -13,8 +13,9 @@ constexpr double kHostEfficiency = 0.8, kLinkEfficiency = 0.8, kDiskEfficiency =
 constexpr double kBothEfficiency = 0.9;      // of RAM's bandwidth, when the CPU and PCIe read together
 constexpr double kSecondarySeconds = 30e-6;  // not measured: a layer's copies to and from secondary GPUs
 constexpr double kGpuStartSeconds = 15e-6;   // not measured: two short kernels
+constexpr double kHandoffSeconds = 15e-6;    // not measured: three short kernels, and a round trip through the mailbox
 // Attention multiplies floats, at this many times the cost of a weight's int8 product.
-constexpr double kAttentionCost = 3;
+constexpr double kAttentionCost = 2;
 
 // What one processor does in a second.
 struct Throughput {
@@ -144,10 +145,10 @@ double step_seconds(const ModelOutline& model, const Machine& machine, const Pla
 
 double host_traffic(const ModelOutline& model, const Plan& plan, int tokens) {
   double bytes = 0;
-  for (int done = 0; done < tokens; done += plan.limits.rows) {
+  for (int done = 0; done < tokens; done += plan.limits.most_rows()) {
     if (!plan.device) bytes += static_cast<double>(model.dense_bytes_a_step());
     for (const int l : expert_visits(model.layers)) {
-      const ExpertWork work = expert_work(model, plan, l, std::min(plan.limits.rows, tokens - done));
+      const ExpertWork work = expert_work(model, plan, l, std::min(plan.limits.most_rows(), tokens - done));
       bytes += work.absent * work.bytes;
     }
   }
@@ -156,7 +157,7 @@ double host_traffic(const ModelOutline& model, const Plan& plan, int tokens) {
 
 bool is_link_bound(const ModelOutline& model, const Plan& plan, int tokens) {
   constexpr int kManyTokens = 8;
-  const int rows = std::min(tokens, plan.limits.rows);
+  const int rows = std::min(tokens, plan.limits.most_rows());
   return plan.experts.piece_bytes > 0 && rows * model.shape.experts_per_token >= kManyTokens * model.shape.experts;
 }
 
@@ -170,7 +171,22 @@ ExpertPaces expert_paces(const ModelOutline& model, const Machine& machine, cons
           .device_products = device_throughput(machine, plan).products,
           .device_start = plan.choice.kind == DeviceKind::kCuda ? kGpuStartSeconds : 0,
           .disk_seconds = disk_seconds(machine, plan, 0),
-          .dense_products = static_cast<double>(model.dense_weights) / model.shape.layers};
+          .dense_products = static_cast<double>(model.dense_weights) / model.shape.layers,
+          .key_products = kAttentionCost * model.shape.key_products / model.shape.layers};
+}
+
+AttentionPaces attention_paces(const ModelOutline& model, const Machine& machine, const Plan& plan) {
+  const auto bytes = static_cast<double>(plan.format.shareable_bytes());
+  const double products = kAttentionCost * plan.format.shareable_products();
+  const double link = kLinkEfficiency * plan.choice.gpus.front().link.value;
+  const double vram = device_throughput(machine, plan).seconds(bytes, products);
+  const auto is_shareable = [](const KvRead& read) { return read.shareable_products > 0; };
+  const double queries_and_results = 2.0 * sizeof(float) * model.shape.heads * model.shape.head_size;
+  return {.vram = vram,
+          .link = std::max(bytes / link, vram),
+          .cpu = cpu_throughput(machine.host, plan.threads).seconds(bytes, products),
+          .handoff = static_cast<double>(std::ranges::count_if(plan.format.reads(), is_shareable)) *
+                     (kHandoffSeconds + queries_and_results / link)};
 }
 
 double predict_decode_at(const ModelOutline& model, const Machine& machine, const Plan& plan, int64_t length) {
@@ -184,9 +200,24 @@ double predict_decode_at(const ModelOutline& model, const Machine& machine, cons
   };
   const double device_rate = device_read_rate(machine, plan);
   const double host_rate = plan.device ? kLinkEfficiency * plan.choice.gpus.front().link.value : device_rate;
-  double seconds = step_seconds(model, machine, plan, 1, static_cast<double>(length));
-  seconds += share_read * take(plan.kv.device_blocks()) / device_rate;
-  seconds += share_read * take(plan.kv.host_blocks) / host_rate;
+  const auto keys = static_cast<double>(length);
+  const double in_vram = take(plan.kv.device_blocks());
+  const double on_host = take(plan.kv.host_blocks);
+
+  // The CPU's share is balanced to take as long as the GPU's, so it only takes work away. It needs all KV in memory.
+  double by_cpu = 0;  // in blocks
+  double seconds = 0;
+  if (plan.device && plan.format.shareable_bytes() > 0 && on_host > 0 && length == 0) {
+    const AttentionPaces paces = attention_paces(model, machine, plan);
+    const auto host_blocks = static_cast<int>(on_host / block_bytes);
+    by_cpu = AttentionShare(paces).choose({1, static_cast<int>(in_vram / block_bytes), host_blocks}, host_blocks);
+    if (by_cpu > 0) seconds += paces.handoff;
+  }
+  const double shared_products = by_cpu * plan.format.shareable_products();
+  seconds +=
+      step_seconds(model, machine, plan, 1, by_cpu > 0 ? keys - shared_products / model.shape.key_products : keys);
+  seconds += share_read * in_vram / device_rate;
+  seconds += (share_read * on_host - by_cpu * static_cast<double>(plan.format.shareable_bytes())) / host_rate;
   // Blocks on disk are streamed whole, since the keys are selected on the device.
   seconds +=
       share_streamed * take(plan.kv.disk_blocks) / std::min(host_rate, kDiskEfficiency * machine.disk.bandwidth.value);
@@ -196,8 +227,8 @@ double predict_decode_at(const ModelOutline& model, const Machine& machine, cons
 Plan::Speeds predict_speeds(const ModelOutline& model, const Machine& machine, const Plan& plan) {
   const int prompt = std::min(kPromptTokens, plan.kv.context);
   double seconds = 0;
-  for (int done = 0; done < prompt; done += plan.limits.rows) {
-    const int rows = std::min(plan.limits.rows, prompt - done);
+  for (int done = 0; done < prompt; done += plan.limits.most_rows()) {
+    const int rows = std::min(plan.limits.most_rows(), prompt - done);
     seconds += step_seconds(model, machine, plan, rows, done + rows / 2.0);
   }
   return {predict_decode_at(model, machine, plan, std::min(kShortLength, plan.kv.context)), prompt / seconds, prompt};
@@ -205,6 +236,7 @@ Plan::Speeds predict_speeds(const ModelOutline& model, const Machine& machine, c
 
 void predict(const ModelOutline& model, const Machine& machine, Plan& plan) {
   plan.experts.paces = expert_paces(model, machine, plan);
+  if (plan.device) plan.attention = attention_paces(model, machine, plan);
   plan.predicted = predict_speeds(model, machine, plan);
 }
 

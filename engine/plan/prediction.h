@@ -23,7 +23,9 @@ double device_read_rate(const Machine& machine, const Plan& plan);
 // The rates from which MissModel starts, before it has measured any.
 ExpertPaces expert_paces(const ModelOutline& model, const Machine& machine, const Plan& plan);
 Plan::Speeds predict_speeds(const ModelOutline& model, const Machine& machine, const Plan& plan);
-// Fills in both of those.
+// The costs from which AttentionShare starts. Only for a plan with a GPU.
+AttentionPaces attention_paces(const ModelOutline& model, const Machine& machine, const Plan& plan);
+// Fills in all three of those.
 void predict(const ModelOutline& model, const Machine& machine, Plan& plan);
 
 // Near the start of the context.

@@ -8,6 +8,7 @@
 #include "engine/schedule/step_runner.h"
 #include "engine/speculate/lookup_drafter.h"
 #include "experts/routed_experts.h"
+#include "experts/vram/gpu_slots.h"
 #include "io/async/uploader.h"
 #include "text/grammar/constraint.h"
 
@@ -16,7 +17,7 @@ namespace {
 
 // Code, libraries and stacks, and the ends of buffers that huge pages round up.
 constexpr uint64_t kProgramBytes = 32 * kMiB;
-constexpr uint64_t kThreadBytes = 512 * kKiB;  // Panels and their sums take up to 400 KiB of stack.
+constexpr uint64_t kThreadBytes = 512 * kKiB;  // Panels and their sums, or attention, take up to 400 KiB of stack.
 // For each token of the vocabulary: the header's strings, the tokenizer's tables and the sampler's candidates.
 constexpr uint64_t kBytesPerWord = 384;
 
@@ -24,10 +25,13 @@ RoutedExperts::Scratch expert_scratch(const ModelOutline& model, const Plan& pla
   return RoutedExperts::scratch(model.layers, plan.experts, plan.limits, plan.threads);
 }
 
-// The CUDA graphs of the steps that verify drafts: one for each number of sequences and of drafts.
-uint64_t draft_graph_bytes(const ModelOutline& model, const Plan& plan) {
+bool may_share_attention(const Plan& plan) { return plan.device && plan.format.shareable_bytes() > 0; }
+
+// The CUDA graphs that are recorded when first needed. Steps that verify drafts have one for each number of sequences
+// and of drafts, and those in which the CPU attends have one for each number of drafts.
+uint64_t late_graph_bytes(const ModelOutline& model, const Plan& plan) {
   if (plan.choice.kind != DeviceKind::kCuda) return 0;
-  int graphs = 0;
+  int graphs = may_share_attention(plan) ? 1 + plan.speculation.most_drafts : 0;
   for (int sequences = 1; sequences <= std::min(plan.kv.slots, kMostDraftedSequences); ++sequences) {
     graphs += std::min(plan.speculation.most_drafts, kMostVerifiedRows / sequences - 1);
   }
@@ -39,7 +43,7 @@ uint64_t ample_request_bytes(const Plan& plan) { return std::min(128 * kMiB + kK
 
 }  // namespace
 
-OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int context) {
+OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int context, int pass) {
   const ModelShape& shape = model.shape;
   return {
       .rows = std::max(std::min(chunk, context), sequences),
@@ -56,12 +60,14 @@ OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int con
       .head_inputs = shape.head_inputs,
       .indexer_keys = shape.selecting.ratio == 0 ? 0 : ceil_div(context, shape.selecting.ratio) * shape.selecting.lists,
       .indexer_count = shape.selecting.count,
-      .indexer_heads = shape.selecting.heads};
+      .indexer_heads = shape.selecting.heads,
+      .pass_rows = pass == 0 ? 0 : std::max(std::min(pass, context), sequences)};
 }
 
 uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan) {
   if (!plan.pins()) return 0;
-  const uint64_t experts = plan.experts.host == HostMode::kPinned ? ExpertCopy::bytes_for(model.layers) : 0;
+  const uint64_t experts =
+      plan.experts.host == HostMode::kPinned ? ExpertCopy::bytes_for(model.layers, plan.experts.fixed) : 0;
   return experts + plan.kv.host_blocks * plan.format.bytes();
 }
 
@@ -71,7 +77,8 @@ uint64_t device_scratch(const ModelOutline& model, const Plan& plan) {
       plan.kv.device_scratch(plan.format) + expert_scratch(model, plan).first_gpu;
   if (!plan.device) return bytes + cpu::workspace_bytes(plan.workspace_limits(), plan.threads);
   const Machine::Gpu& gpu = plan.choice.gpus.front();
-  return bytes + gpu.workspace_bytes(plan.workspace_limits()) + draft_graph_bytes(model, plan) + gpu.driver_reserve +
+  return bytes + gpu.workspace_bytes(plan.workspace_limits()) + late_graph_bytes(model, plan) +
+         (may_share_attention(plan) ? HostAttention::device_bytes(plan.format, plan.limits) : 0) + gpu.driver_reserve +
          cuda::page_table_vram(plan.pin_allowance);
 }
 
@@ -108,6 +115,7 @@ uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
   uint64_t bytes = kProgramBytes + kThreadBytes * plan.threads + header_bytes(model) + Uploader::kStagingBytes +
                    StepRunner::host_bytes(model.shape, plan.limits) + plan.kv.host_scratch(plan.format);
   bytes += client_room(plan).bytes;
+  if (may_share_attention(plan)) bytes += HostAttention::host_bytes(plan.format, plan.limits, plan.threads);
   if (plan.speculation.drafter == DrafterKind::kLookup)
     bytes += LookupDrafter::host_bytes(plan.kv.slots, plan.kv.context);
   if (plan.choice.kind == DeviceKind::kCuda) {
@@ -118,8 +126,8 @@ uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
   // A cache whose budget is too small still needs somewhere to read into.
   bytes += plan.experts.host_cache_bytes - std::min(plan.experts.host_cache_bytes, plan.host.experts);
   if (is_copy(plan.experts.host)) {
-    const uint64_t padded = ExpertCopy::bytes_for(model.layers);
-    bytes += padded - std::min(padded, model.expert_bytes());
+    const uint64_t padded = ExpertCopy::bytes_for(model.layers, plan.experts.fixed);
+    bytes += padded - std::min(padded, model.expert_bytes() - slot_bytes(model.layers, plan.experts.fixed));
   }
   return bytes;
 }

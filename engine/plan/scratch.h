@@ -5,7 +5,7 @@
 namespace moraine {
 
 // The largest arguments of a model's ops, for steps of this size.
-OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int context);
+OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int context, int pass = 0);
 
 // The RAM that a model's headers and vocabulary take.
 uint64_t header_bytes(const ModelOutline& model);

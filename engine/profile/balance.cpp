@@ -17,6 +17,7 @@ struct Moment {
     using enum Activity;
     const bool runs = has(kDevice) && stalls == 0;
     if (has(kCpuExperts)) return runs && !on_cpu ? kOverlapShare : kCpuExpertShare;
+    if (has(kCpuAttention)) return runs ? kOverlapShare : kCpuDenseShare;
     if (runs && !on_cpu) return kGpuShare;
     if (has(kExpertDisk)) return kDiskExpertShare;
     if (has(kKvDisk)) return kDiskKvShare;
@@ -43,6 +44,7 @@ Balance& Balance::operator+=(const Balance& more) {
   tokens += more.tokens;
   wall += more.wall;
   attention += more.attention;
+  attention_overlap += more.attention_overlap;
   std::ranges::transform(shares, more.shares, shares.begin(), std::plus<>());
   std::ranges::transform(bytes, more.bytes, bytes.begin(), std::plus<>());
   experts += more.experts;
@@ -69,8 +71,9 @@ Balance Tally::operator()(const StepRecord& record, int64_t begin, int64_t end, 
     if (const auto share = moment.share(link_ == 0)) {
       const double seconds = 1e-9 * static_cast<double>(time - last);
       shares[*share] += seconds;
-      if (moment.has(Activity::kAttention) && (share == kGpuShare || share == kCpuDenseShare))
+      if (moment.has(Activity::kAttention) && (share == kGpuShare || share == kCpuDenseShare || share == kOverlapShare))
         balance.attention += seconds;
+      if (moment.has(Activity::kCpuAttention) && share == kOverlapShare) balance.attention_overlap += seconds;
       if (moment.has(Activity::kLayer) && !layers.empty()) layers[layer][*share] += seconds;
     }
     last = time;
@@ -83,14 +86,15 @@ Balance Tally::operator()(const StepRecord& record, int64_t begin, int64_t end, 
 
   // No timestamp separates a step's own copies, or KV that is read in place, from the work around them. So each gets
   // the time that its bytes must have taken over PCIe.
-  const auto move = [&](Traffic traffic, Share from, Share to) {
-    const double seconds = std::min(shares[from], static_cast<double>(record.bytes[traffic]) / link_);
+  // Beside the CPU's attention it stays part of the overlap.
+  const auto move = [&](Traffic traffic, Share from, Share to, double hidden = 0) {
+    const double seconds = std::clamp(static_cast<double>(record.bytes[traffic]) / link_ - hidden, 0.0, shares[from]);
     shares[from] -= seconds;
     shares[to] += seconds;
     return seconds;
   };
   move(kStepBytes, kHostShare, kLinkStepShare);
-  const double in_place = move(kInPlaceKvBytes, kGpuShare, kLinkKvShare);
+  const double in_place = move(kInPlaceKvBytes, kGpuShare, kLinkKvShare, balance.attention_overlap);
   balance.attention -= std::min(balance.attention, in_place);
   for (Shares& within : layers) {
     const double seconds = std::min(within[kGpuShare], in_place / static_cast<double>(layers.size()));

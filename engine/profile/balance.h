@@ -58,6 +58,7 @@ struct Balance {
   double wall = 0;  // by the loop's own clock, and not a sum of the shares
   Shares shares{};
   double attention = 0;  // the part of the device's compute that is attention over paged KV; only while capturing
+  double attention_overlap = 0;  // the part of overlap() in which the CPU attends, and computes no experts
   ByTraffic bytes{};
   ExpertCounts experts;
   SpeculationCounts speculation;

@@ -7,7 +7,7 @@ namespace moraine {
 
 // The bytes of KV that attention read: from beyond the primary tier, and in all.
 inline uint64_t spilled_kv_bytes(const ByTraffic& bytes) {
-  return bytes[kInPlaceKvBytes] + bytes[kStagedKvBytes] + bytes[kStreamedKvBytes];
+  return bytes[kInPlaceKvBytes] + bytes[kCpuKvBytes] + bytes[kStagedKvBytes] + bytes[kStreamedKvBytes];
 }
 inline uint64_t kv_bytes(const ByTraffic& bytes) { return bytes[kPrimaryKvBytes] + spilled_kv_bytes(bytes); }
 

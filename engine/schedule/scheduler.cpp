@@ -93,6 +93,16 @@ std::vector<int> share_step(std::span<const int> wanted, const ScheduleLimits& l
   return granted;
 }
 
+std::vector<int> share_pass(std::span<const int> wanted, const ScheduleLimits& limits) {
+  std::vector<int> prompts(wanted.size());
+  if (limits.pass_rows == 0) return prompts;
+  std::ranges::replace_copy_if(wanted, prompts.begin(), [&](int ready) { return ready <= limits.busy_rows; }, 0);
+  const bool has_short = std::ranges::any_of(prompts, [&](int ready) { return ready > 0 && ready <= limits.rows; });
+  ScheduleLimits of_pass = limits;
+  if (!has_short) of_pass.rows = limits.pass_rows;
+  return share_step(prompts, of_pass);
+}
+
 void Turns::choose(std::span<int> granted, bool first_spills) {
   const bool first_is_ready = first_spills && granted[0] != 0;
   const bool both_are_ready = first_is_ready && std::ranges::count(granted.subspan(1), 0) < std::ssize(granted) - 1;

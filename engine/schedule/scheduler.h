@@ -20,9 +20,11 @@ struct ScheduleLimits {
   int slots = 0;   // sequences that run at once
   int blocks = 0;  // in the KV store's primary tier
   int block_tokens = 0;
-  int rows = 0;        // tokens in a step; at least `slots`
-  int busy_rows = 0;   // prompt tokens in a step that also decodes, which bounds the pause in other streams
-  int all_blocks = 0;  // in all tiers: the most that a sequence which spills can have
+  int rows = 0;                 // tokens in a step; at least `slots`
+  int busy_rows = 0;            // prompt tokens in a step that also decodes, which bounds the pause in other streams
+  int all_blocks = 0;           // in all tiers: the most that a sequence which spills can have
+  int pass_rows = 0;            // tokens in a pass (see pass_slice.h); 0 if there are no passes
+  bool overlaps_masks = false;  // a step runs on a GPU, so a grammar's mask can be computed meanwhile
 };
 
 // What the scheduler knows of a sequence.
@@ -57,7 +59,13 @@ Admission choose_running(std::span<const Demand> sequences, const ScheduleLimits
 // one.
 std::vector<int> share_step(std::span<const int> wanted, const ScheduleLimits& limits);
 
-// A sequence that spills has steps of its own. It and the others get equal time, however long their steps are.
+// How many tokens of each running sequence the next pass takes; none at all if no prompt calls for one. A prompt does
+// if it has more than `busy_rows` tokens ready. They share the pass evenly, but if one of several would fit a single
+// step, the pass is no longer than that, so that this one does not wait for the others' tokens.
+std::vector<int> share_pass(std::span<const int> wanted, const ScheduleLimits& limits);
+
+// A sequence that spills has steps of its own. It and the others get equal time, however long their steps are. So do
+// a pass and the steps between its slices.
 class Turns {
  public:
   // Clears the grants of the side whose turn it is not. The first sequence is the one that may spill.

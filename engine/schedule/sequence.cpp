@@ -73,8 +73,10 @@ void Sequence::set_drafts(std::span<const TokenId> drafts) {
   drafts_ = static_cast<int>(drafts.size());
 }
 
-// A grammar may begin to restrict at any row, so with drafts both the device's draw and the logits may be needed.
-Chunk Sequence::chunk(KvStore& kv, int count) const {
+// The device adjusts the logits of a single draw. With drafts, each row's adjustment would depend on the rows before
+// it, so the host does that. A grammar may then begin to restrict at any row, and both the device's draw and the logits
+// may be needed.
+Chunk Sequence::chunk(KvStore& kv, int count, int vocabulary) {
   const int cached = kv.cached(slot_.value());
   Chunk chunk{.slot = *slot_,
               .first_position = cached,
@@ -82,12 +84,15 @@ Chunk Sequence::chunk(KvStore& kv, int count) const {
               .drafts = drafts_,
               .text = tokens_,
               .blocks = kv.reserve(*slot_, count + drafts_),
-              .wants_logits = samples_on_host() || (drafts_ > 0 && filter_),
+              .wants_logits = samples_on_host() || (drafts_ > 0 && (filter_ || is_adjusted())),
               .wants_hidden = pooling_.has_value(),
               .wants_scores = scored_ < std::min(prompt_tokens_, cached + count + 1)};
-  const bool always_on_host = sampler_.adjusts_logits() || top_logprobs_.has_value();
-  for (int row = 0; row <= drafts_ && cached + count == std::ssize(tokens()); ++row) {
-    chunk.draws.push_back((row == 0 ? samples_on_host() : always_on_host) ? Draw{} : draw(row));
+  if (cached + count < std::ssize(tokens())) return chunk;
+  const bool always_on_host = samples_on_host() || (drafts_ > 0 && sampler_.adjusts_logits());
+  for (int row = 0; row <= drafts_; ++row) chunk.draws.push_back(always_on_host ? Draw{} : draw(row));
+  const bool awaits_mask = !has_mask_by({});
+  if (!chunk.wants_logits && (awaits_mask || is_adjusted())) {
+    chunk.adjust = [this, vocabulary] { return await_adjustment(vocabulary); };
   }
   return chunk;
 }
@@ -119,10 +124,16 @@ bool Sequence::ends_reply(TokenId token) const {
   return (!ignore_eos_ && tokenizer_.is_end_of_text(token)) || std::ranges::count(stop_tokens_, token) > 0;
 }
 
-TokenId Sequence::choose(std::span<float> logits) {
-  if (is_filtered()) filter_->mask(logits);
-  if (must_go_on()) ban_tokens(logits, ending_tokens_);
-  return sampler_.choose(logits, tokens_);
+Sampler::Restrictions Sequence::restrictions() const {
+  return {.allowed = is_filtered() ? filter_->allowed() : std::span<const uint64_t>{},
+          .banned = must_go_on() ? ending_tokens_ : std::span<const TokenId>{}};
+}
+
+// A mask that holds its step up for long counts as late, and the next ones are awaited between steps.
+Adjustment Sequence::await_adjustment(int vocabulary) {
+  constexpr std::chrono::milliseconds kPatience{20};
+  if (!has_mask_by(Clock::now() + kPatience)) ++steps_missed_;
+  return sampler_.adjustment(vocabulary, tokens(), restrictions());
 }
 
 void Sequence::meter(RequestMeters& meters) const {
@@ -146,10 +157,10 @@ void Sequence::accept(const Output& output, int found_tokens) {
   if (top_logprobs_) {
     std::vector<float> adjusted(output.logits.begin(), output.logits.end());
     const Logprobs logprobs(output.logits);
-    event.token = logprobs.of(choose(adjusted));
+    event.token = logprobs.of(sampler_.choose(adjusted, tokens_, restrictions()));
     event.top = logprobs.top(*top_logprobs_);
-  } else if (samples_on_host()) {
-    event.token->id = choose(output.logits);
+  } else if (!output.logits.empty() && (samples_on_host() || is_adjusted())) {
+    event.token->id = sampler_.choose(output.logits, tokens_, restrictions());
   }
   const TokenId token = event.token->id;
   tokens_.push_back(token);

@@ -61,7 +61,9 @@ class Sequence {
   bool poll_mask(Clock::time_point deadline);
   bool has_mask_by(Clock::time_point deadline) const { return !filter_ || filter_->wait_until(deadline); }
   void wait_for_mask(Clock::time_point deadline) const { filter_->wait_until(deadline); }
-  bool may_sample_on_host() const { return sampler_.adjusts_logits() || top_logprobs_.has_value() || filter_; }
+  // Whether its masks have been coming so soon that a step may start without the next, and wait for it at the draw.
+  bool has_quick_masks() const { return filter_ && generated() > 0 && steps_missed_ == 0 && last_steps_missed_ == 0; }
+  bool samples_on_host() const { return sampler_.needs_host() || top_logprobs_.has_value(); }
 
   // The most drafts that could still become part of the reply.
   int room_for_drafts() const { return suspect_ ? 0 : max_tokens_ - generated() - 1; }
@@ -75,7 +77,7 @@ class Sequence {
 
   // The next `count` tokens that have no KV yet, and its drafts. It reserves their blocks in the store, which may throw
   // BlockLost.
-  Chunk chunk(KvStore& kv, int count) const;
+  Chunk chunk(KvStore& kv, int count, int vocabulary);
   // Pools a chunk's hidden states, [tokens][width], into the embedding.
   void pool(const Chunk& chunk, std::span<const float> hidden);
   // Reports the log-probabilities of the prompt's tokens that follow those of a chunk which wanted scores. The chunk
@@ -91,11 +93,10 @@ class Sequence {
  private:
   bool is_filtered() const { return filter_ && filter_->restricts(); }
   bool must_go_on() const { return generated() < min_tokens_ && !ending_tokens_.empty(); }
-  bool samples_on_host() const {
-    return sampler_.adjusts_logits() || top_logprobs_.has_value() || is_filtered() || must_go_on();
-  }
+  bool is_adjusted() const { return sampler_.adjusts_logits() || must_go_on() || is_filtered(); }
+  Sampler::Restrictions restrictions() const;
+  Adjustment await_adjustment(int vocabulary);
   bool ends_reply(TokenId token) const;
-  TokenId choose(std::span<float> logits);
   void finish(GenerationEvent event, FinishReason reason, std::string detail);
 
   std::vector<TokenId> tokens_;

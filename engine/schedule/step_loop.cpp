@@ -6,7 +6,7 @@
 #include "core/check.h"
 #include "core/clock.h"
 #include "core/log.h"
-#include "experts/routed_experts.h"
+#include "cpu/threads/mailbox_server.h"
 
 namespace moraine {
 namespace {
@@ -183,13 +183,24 @@ bool StepLoop::take_arrivals() {
 
 void StepLoop::step() {
   const Roster::Running running = roster_.admit();
+  pass_.close_if_broken();
   kv_.pump(false);
   std::optional<std::vector<int>> wanted = prepare(running);
   if (!wanted) return;
 
   Sequence* unmasked = hold_back_unmasked(running.sequences, *wanted);
-  const std::vector<int> granted = grant(running.sequences, std::move(*wanted));
-  draft(running.sequences, granted);
+  pass_.gather(running.sequences, *wanted, !wanted->empty() && kv_.spills(running.sequences[0]->slot().value()));
+  const bool others_are_ready = std::ranges::any_of(*wanted, [](int tokens) { return tokens > 0; });
+
+  std::optional<SliceRequest> slice;
+  std::vector<int> granted;
+  if (pass_.has_turn(others_are_ready)) {
+    slice = next_slice(running.sequences, others_are_ready);
+    for (const Sequence* sequence : running.sequences) granted.push_back(pass_.tokens_of(*sequence));
+  } else {
+    granted = grant(running.sequences, std::move(*wanted));
+    draft(running.sequences, granted);
+  }
 
   std::vector<Sequence*> stepping;
   std::vector<Chunk> chunks;
@@ -198,7 +209,7 @@ void StepLoop::step() {
     if (granted[i] == 0) continue;
     attempt(sequence, [&] {
       try {
-        chunks.push_back(sequence.chunk(kv_, granted[i]));
+        chunks.push_back(sequence.chunk(kv_, granted[i], runner_.vocabulary()));
         if (speculator_ != nullptr) speculator_->prepare(sequence, chunks.back());
         stepping.push_back(&sequence);
       } catch (const BlockLost& lost) {  // Another sequence found it damaged. This one recomputes it at a later step.
@@ -206,18 +217,39 @@ void StepLoop::step() {
       }
     });
     if (lost_) return;
+    if (slice && (stepping.empty() || stepping.back() != &sequence)) return pass_.close();
   }
   publish_counts();
   // With nothing to run, the loop waits for a mask or a copy, and then looks for arrivals.
   if (chunks.empty() && unmasked != nullptr) unmasked->wait_for_mask(Clock::now() + std::chrono::milliseconds(1));
   if (chunks.empty() && unmasked == nullptr) kv_.pump(true);
   recorder_.add({Activity::kSchedule, false, Span::kNoLayer, profiler_.turn_begin(), host_time()});
-  if (!chunks.empty()) run(stepping, chunks);
+  if (!chunks.empty()) run(stepping, chunks, slice);
+}
+
+// While another sequence runs, a slice is one part, which is as long as that has to wait for a token. Otherwise it is
+// all the rest of the pass, so that experts can be streamed ahead from layer to layer, until the loop is needed.
+SliceRequest StepLoop::next_slice(std::span<Sequence* const> running, bool others_are_ready) {
+  const auto will_be_ready = [&](const Sequence* sequence) {
+    const auto left = std::ssize(sequence->tokens()) - kv_.cached(sequence->slot().value());
+    return pass_.tokens_of(*sequence) == 0 && left <= limits_.busy_rows;
+  };
+  const bool is_shared = others_are_ready || std::ranges::any_of(running, will_be_ready);
+  return {pass_.next_part(), is_shared ? 1 : SIZE_MAX, [this] { return is_needed(); }};
+}
+
+bool StepLoop::is_needed() {
+  const auto is_cancelled = [](const auto& sequence) { return sequence->cancel_flag()->load(); };
+  if (std::ranges::any_of(roster_.sequences(), is_cancelled)) return true;
+  const std::lock_guard lock(mutex_);
+  return closing_ || !arrivals_.empty() || !tasks_.empty();
 }
 
 // A sequence whose grammar mask is still being computed sits this step out, unless the mask comes within a quarter of a
-// step's time. Returns one such sequence, if there is any.
+// step's time. Returns one such sequence, if there is any. A lone sequence holds nobody up, so beside a GPU its step
+// starts at once.
 Sequence* StepLoop::hold_back_unmasked(std::span<Sequence* const> running, std::span<int> wanted) {
+  if (limits_.overlaps_masks && running.size() == 1 && running[0]->has_quick_masks()) return nullptr;
   Sequence* unmasked = nullptr;
   const Clock::time_point patience = Clock::now() + last_step_ / 4;
   for (size_t i = 0; i < running.size(); ++i) {
@@ -229,13 +261,23 @@ Sequence* StepLoop::hold_back_unmasked(std::span<Sequence* const> running, std::
 }
 
 // How many tokens the store has ready for each sequence. None if who runs must be chosen again.
+//
+// The oldest sequence cannot make room for others while it is in a pass. Those for which there is none wait until then.
 std::optional<std::vector<int>> StepLoop::prepare(const Roster::Running& running) {
   std::vector<int> wanted;
+  bool room_is_short = false;
   for (Sequence* sequence : running.sequences) {
+    const int slot = sequence->slot().value();
+    const bool is_in_pass = pass_.tokens_of(*sequence) > 0;
+    if (is_in_pass && wanted.empty()) room_is_short = !kv_.leaves_room(slot, sequence->tokens(), running.others);
+    if (is_in_pass || (room_is_short && !kv_.has_room(slot, sequence->tokens()))) {
+      wanted.push_back(0);
+      continue;
+    }
     const int others = wanted.empty() ? running.others : 0;
     const bool prepared = attempt(*sequence, [&] {
       try {
-        wanted.push_back(kv_.prepare(sequence->slot().value(), sequence->tokens(), others));
+        wanted.push_back(kv_.prepare(slot, sequence->tokens(), others));
       } catch (const std::exception& error) {
         if (others == 0 || !sequence->may_yield()) throw;
         // It may have spilled only for the others' sake, and they can wait.
@@ -279,7 +321,7 @@ std::vector<int> StepLoop::grant(std::span<Sequence* const> running, std::vector
     loads.push_back({.client = running[i]->client(),
                      .wanted = wanted[i],
                      .length = static_cast<int>(running[i]->tokens().size()),
-                     .samples_on_host = wanted[i] > 0 && running[i]->may_sample_on_host()});
+                     .samples_on_host = wanted[i] > 0 && running[i]->samples_on_host()});
   }
   return pacer_.choose(wanted, find_heavy(loads, limits_.busy_rows)) ? share_step(wanted, limits_) : granted;
 }
@@ -310,17 +352,20 @@ void StepLoop::end_round() {
   if (speculator_ == nullptr || !speculator_->end_round()) return;
   for (const auto& sequence : roster_.sequences()) {
     sequence->drop_drafts();
-    if (sequence->slot()) attempt(*sequence, [&] { kv_.trim(*sequence->slot()); });
+    if (sequence->slot() && pass_.tokens_of(*sequence) == 0) attempt(*sequence, [&] { kv_.trim(*sequence->slot()); });
   }
 }
 
-void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks) {
+void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
+                   const std::optional<SliceRequest>& slice) {
   const Clock::time_point start = Clock::now();
   MORAINE_CHECK(chunks.size() == 1 || !kv_.spills(chunks[0].slot), "a sequence that spills shares its step");
   StepResult result;
   try {
-    recorder_.on_host(Activity::kLaunch, Span::kNoLayer, [&] { result = runner_.run(chunks); });
+    recorder_.on_host(Activity::kLaunch, Span::kNoLayer,
+                      [&] { result = slice ? runner_.run_slice(chunks, *slice) : runner_.run(chunks); });
   } catch (const BlockLost& lost) {
+    if (slice) pass_.close();
     log::warning("{}: recomputing it", lost.what());
     attempt(*stepping[0], [&] { kv_.lose(chunks[0].slot, lost.index()); });
     return;
@@ -328,13 +373,24 @@ void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> c
     // Nothing was committed, and the store takes a recurrent state that the step has spoilt back to its last snapshot.
     return log::warning("{}: running that step again", abandoned.what());
   } catch (const std::exception& error) {
+    if (slice) pass_.close();
     return blame(stepping, error);
   }
+
+  turn_.experts = result.experts;
+  {
+    const std::lock_guard lock(mutex_);
+    counts_.experts += result.experts;
+  }
+  if (slice) result.is_complete ? pass_.close() : pass_.advance(result.parts);
   recorder_.on_host(Activity::kDeliver, Span::kNoLayer, [&] {
+    if (!result.is_complete) return;
     const std::vector<int> kept = deliver(stepping, chunks, result);
     if (speculator_ == nullptr || lost_) return;
     turn_.speculation = speculator_->conclude(stepping, chunks, result, kept, seconds_since(start));
   });
+  pass_.charge(seconds_since(start));
+  if (slice) return;
   last_step_ = Clock::now() - start;
   turns_.charge(seconds_since(start));
   pacer_.charge(seconds_since(start));
@@ -357,10 +413,6 @@ void StepLoop::blame(std::span<Sequence* const> stepping, const std::exception& 
 // Returns how many rows of each chunk stand. Only those reach the recurrent state and the KV store.
 std::vector<int> StepLoop::deliver(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
                                    const StepResult& result) {
-  {
-    const std::lock_guard lock(mutex_);
-    counts_.experts += result.experts;
-  }
   std::vector<int> kept;
   std::span<const Output> outputs = result.outputs;
   auto next_hidden = result.hidden.begin();
@@ -381,7 +433,6 @@ std::vector<int> StepLoop::deliver(std::span<Sequence* const> stepping, std::spa
 
   runner_.settle(chunks, kept);
   turn_.decodes = result.decoded;
-  turn_.experts = result.experts;
   for (size_t i = 0; i < chunks.size() && !lost_; ++i) {
     turn_.tokens += kept[i];
     for (int row = 0; result.decoded && row < kept[i]; ++row) turn_.decoded_rows.push_back(result.first_rows[i] + row);
@@ -419,6 +470,7 @@ void StepLoop::take_output(Sequence& sequence, const Output& output) {
 }
 
 void StepLoop::drop_finished() {
+  pass_.close_if_broken();
   const std::vector<FinishReason> reasons = roster_.drop_finished();
   const std::lock_guard lock(mutex_);
   for (const FinishReason reason : reasons) ++counts_.requests.finished[static_cast<size_t>(reason)];

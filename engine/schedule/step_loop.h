@@ -6,6 +6,7 @@
 
 #include "engine/profile/profiler.h"
 #include "engine/schedule/pacer.h"
+#include "engine/schedule/prompt_pass.h"
 #include "engine/schedule/roster.h"
 #include "engine/speculate/speculator.h"
 
@@ -23,7 +24,10 @@ namespace moraine {
 //   grant     the step's rows are shared out                                          share_step, Turns, Pacer
 //   draft     if all of them decode, each may get guesses at its next tokens          Speculator
 //   run       the forward pass and the sampling                                       StepRunner
-//   deliver   tokens go to each request's sink, and the KV of those is committed        Sequence
+//   deliver   tokens go to each request's sink, and the KV of those is committed      Sequence
+//
+// Where experts are streamed over PCIe or read from disk, long prompts go through a *pass* instead (PromptPass), and a
+// turn may then run a slice of that.
 //
 // A failure ends only the request that it belongs to. When a step of several sequences fails, each becomes a *suspect*
 // and is tried again in a step of its own.
@@ -67,9 +71,12 @@ class StepLoop {
   void step();
   Sequence* hold_back_unmasked(std::span<Sequence* const> running, std::span<int> wanted);
   std::optional<std::vector<int>> prepare(const Roster::Running& running);
+  SliceRequest next_slice(std::span<Sequence* const> running, bool others_are_ready);
   std::vector<int> grant(std::span<Sequence* const> running, std::vector<int> wanted);
   void draft(std::span<Sequence* const> running, std::span<const int> granted);
-  void run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks);
+  bool is_needed();
+  void run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
+           const std::optional<SliceRequest>& slice);
   void blame(std::span<Sequence* const> stepping, const std::exception& error);
   std::vector<int> deliver(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
                            const StepResult& result);
@@ -97,6 +104,7 @@ class StepLoop {
   std::optional<std::string> lost_;  // why a device is lost, once one is
   Turns turns_;
   Pacer pacer_;
+  PromptPass pass_{limits_, kv_};
   Clock::duration last_step_{};
   Profiler::Turn turn_;
   std::function<void()> after_turn_;

@@ -11,21 +11,8 @@
 namespace moraine {
 namespace {
 
-Activations lay_out_activations(Carver& carver, const ModelShape& shape, const OpLimits& limits) {
-  const auto floats = [&](int width) { return carver.take<float>(static_cast<size_t>(limits.rows) * width); };
-  const int routes = limits.rows * shape.experts_per_token;
-  const int carried = shape.carried_width(shape.carried.size());
-  return {.residual = floats(shape.residual_width()),
-          .normed = floats(shape.width),
-          .result = floats(shape.width),
-          .stream_weights = floats((2 + shape.streams) * shape.streams),
-          .scratch = floats(shape.scratch_width),
-          .carried = floats(carried),
-          .selected =
-              carver.take<int32_t>(static_cast<size_t>(limits.rows) * shape.selecting.lists * shape.selecting.listed),
-          .routes = {carver.take<int32_t>(routes), carver.take<float>(routes), shape.experts_per_token},
-          .output_residual = carver.take<float>(static_cast<size_t>(limits.sequences) * shape.residual_width()),
-          .output_carried = carver.take<float>(static_cast<size_t>(limits.sequences) * carried)};
+size_t input_bytes(const ModelShape& shape, const OpLimits& limits, int rows) {
+  return rows == 0 ? 0 : StepInputs(nullptr, shape.table, rows, limits.sequences).carver.used();
 }
 
 size_t journal_floats(const ModelShape& shape, const OpLimits& limits, const StepRunner::Role& role) {
@@ -51,61 +38,31 @@ constexpr int kHangTicks = 18;
 
 }  // namespace
 
-// All that a step needs to be told, packed for one copy. Steps of one size have one layout, which a CUDA graph relies
-// on. A padding row has the position -1.
-struct StepRunner::Inputs {
-  Inputs(std::byte* memory, const HostTable& table, int rows, int outputs)
-      : carver(memory, 32),
-        step(carver.take<uint32_t>(1)),
-        tokens(carver.take<TokenId>(rows)),
-        positions(carver.take<int32_t>(rows)),
-        slots(carver.take<int32_t>(rows)),
-        states(carver.take<int32_t>(rows)),
-        output_tokens(carver.take<TokenId>(outputs)),
-        output_rows(carver.take<int32_t>(outputs)),
-        output_positions(carver.take<int32_t>(outputs)),
-        output_slots(carver.take<int32_t>(outputs)),
-        draws(carver.take<Draw>(outputs)) {
-    for (const HostTable::Lookup& lookup : table.lookups) {
-      table_rows.push_back(carver.take<std::byte>(table.row_bytes() * lookup.rows * rows));
-    }
-  }
-
-  Carver carver;
-  uint32_t* step;
-  TokenId* tokens;
-  int32_t* positions;
-  int32_t* slots;
-  int32_t* states;  // see EarlierStates::indices
-  TokenId* output_tokens;
-  int32_t* output_rows;
-  int32_t* output_positions;
-  int32_t* output_slots;
-  Draw* draws;
-  std::vector<std::byte*> table_rows;
-};
-
-StepRunner::Exchange StepRunner::lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits) {
-  return {carver.take<std::byte>(Inputs(nullptr, shape.table, limits.rows, limits.sequences).carver.used()),
-          carver.take<TokenId>(limits.sequences), carver.take<float>(limits.sequences),
+StepRunner::Exchange StepRunner::lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits,
+                                                  int rows) {
+  return {carver.take<std::byte>(input_bytes(shape, limits, rows)), carver.take<TokenId>(limits.sequences),
+          carver.take<float>(limits.sequences),
           carver.take<float>(static_cast<size_t>(limits.sequences) * limits.vocabulary)};
 }
 
-size_t StepRunner::exchange_bytes(const ModelShape& shape, const OpLimits& limits) {
+size_t StepRunner::host_exchange_bytes(const ModelShape& shape, const OpLimits& limits) {
   Carver sizes;
-  lay_out_exchange(sizes, shape, limits);
+  lay_out_exchange(sizes, shape, limits, limits.most_rows());
   return sizes.used();
 }
 
 size_t StepRunner::host_bytes(const ModelShape& shape, const OpLimits& limits) {
-  return exchange_bytes(shape, limits) + TableReader::host_bytes(shape.table, limits.rows);
+  return host_exchange_bytes(shape, limits) + AdjustedDraws::host_bytes(limits.vocabulary) +
+         TableReader::host_bytes(shape.table, limits.most_rows());
 }
 
 size_t StepRunner::device_bytes(const ModelShape& shape, const OpLimits& limits, const Role& role) {
   Carver sizes;
-  lay_out_activations(sizes, shape, limits);
+  const StepMemory memory(sizes, shape, limits);
   sizes.take<float>(journal_floats(shape, limits, role));
-  return sizes.used() + exchange_bytes(shape, limits);
+  sizes.take<std::byte>(input_bytes(shape, limits, limits.pass_rows));
+  lay_out_exchange(sizes, shape, limits, limits.rows);
+  return sizes.used();
 }
 
 StepRunner::StepRunner(Backend& backend, const Model& model, RoutedExperts& experts, KvView& kv, Recorder& recorder,
@@ -118,13 +75,15 @@ StepRunner::StepRunner(Backend& backend, const Model& model, RoutedExperts& expe
       limits_(limits),
       role_(role),
       device_memory_(backend.allocate(device_bytes(model.shape(), limits, role))),
-      host_memory_(backend.allocate_mapped(exchange_bytes(model.shape(), limits))) {
-  Carver device(device_memory_.get());
-  activations_ = lay_out_activations(device, model.shape(), limits);
-  journal_memory_ = device.take<float>(journal_floats(model.shape(), limits, role));
-  device_ = lay_out_exchange(device, model.shape(), limits);
+      host_memory_(backend.allocate_mapped(host_exchange_bytes(model.shape(), limits))),
+      device_carver_(device_memory_.get()),
+      memory_(device_carver_, model.shape(), limits) {
+  journal_memory_ = device_carver_.take<float>(journal_floats(model.shape(), limits, role));
+  pass_inputs_ = device_carver_.take<std::byte>(input_bytes(model.shape(), limits, limits.pass_rows));
+  device_ = lay_out_exchange(device_carver_, model.shape(), limits, limits.rows);
   Carver host(host_memory_.get());
-  host_ = lay_out_exchange(host, model.shape(), limits);
+  host_ = lay_out_exchange(host, model.shape(), limits, limits.most_rows());
+  adjusted_.emplace(backend, recorder, Rows{device_.logits, limits.sequences, limits.vocabulary}, device_.sampled);
   if (model.shape().table.tensor != nullptr) table_.emplace(model.shape().table);
   if (backend.info().kind == DeviceKind::kCuda) hang_guard_.emplace(kHangTick, kHangTicks, exit_on_hang);
 }
@@ -143,7 +102,7 @@ StepShape StepRunner::shape_of(std::span<const Chunk> chunks) const {
     rows += static_cast<int>(chunk.tokens.size());
     drafts = std::max(drafts, chunk.drafts);
   }
-  MORAINE_CHECK(rows <= limits_.rows && sequences <= role_.slots, "a step has {} rows of {} sequences", rows,
+  MORAINE_CHECK(rows <= limits_.most_rows() && sequences <= role_.slots, "a step has {} rows of {} sequences", rows,
                 sequences);
   const bool reads_hidden =
       std::ranges::any_of(chunks, [](const Chunk& chunk) { return chunk.wants_hidden || chunk.wants_scores; });
@@ -166,7 +125,25 @@ int StepRunner::graph_key(const StepShape& shape, bool settles) const {
 
 StepResult StepRunner::run(std::span<const Chunk> chunks) {
   const StepShape shape = shape_of(chunks);
+  MORAINE_CHECK(shape.rows <= limits_.rows, "a step of {} rows is no pass", shape.rows);
   StepResult result = execute(chunks, shape);
+  add_outputs(chunks, shape, result);
+  return result;
+}
+
+StepResult StepRunner::run_slice(std::span<const Chunk> chunks, const SliceRequest& request) {
+  const StepShape shape = shape_of(chunks);
+  MORAINE_CHECK(!shape.is_decode() && shape.rows <= limits_.pass_rows, "a step of {} rows cannot be a pass",
+                shape.rows);
+  Slice slice{PassSlice(model_.shape(), shape.rows, limits_.rows, request), request};
+  StepResult result = execute(chunks, shape, &slice);
+  result.parts = slice.parts_run;
+  result.is_complete = slice.completes();
+  if (result.is_complete) add_outputs(chunks, shape, result);
+  return result;
+}
+
+void StepRunner::add_outputs(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result) const {
   const auto vocabulary = static_cast<size_t>(limits_.vocabulary);
   for (size_t c = 0; c < chunks.size(); ++c) {
     const size_t first = first_output(shape, result.first_rows[c], result.outputs.size());
@@ -176,7 +153,6 @@ StepResult StepRunner::run(std::span<const Chunk> chunks) {
                                 host_.likelihoods[i]});
     }
   }
-  return result;
 }
 
 // The step's inputs are sent again, with the rejected rows turned into padding.
@@ -186,12 +162,12 @@ void StepRunner::settle(std::span<const Chunk> chunks, std::span<const int> kept
   experts_.keep_rows(kept);
   if (model_.shape().journal_width == 0) return;
 
-  const Inputs on_host(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
+  const StepInputs on_host(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
   for (size_t i = 0; i < chunks.size(); ++i) {
     int32_t* positions = on_host.positions + i * shape.rows_per_sequence;
     std::fill(positions + kept[i], positions + shape.rows_per_sequence, -1);
   }
-  const Inputs inputs(device_.inputs, model_.shape().table, shape.rows, shape.outputs);
+  const StepInputs inputs(device_.inputs, model_.shape().table, shape.rows, shape.outputs);
   const auto enqueue_replay = [&] {
     backend_.upload(inputs.positions, on_host.positions, sizeof(int32_t) * shape.rows);
     recorder_.on_device(Activity::kDevice, Span::kNoLayer,
@@ -208,7 +184,7 @@ void StepRunner::settle(std::span<const Chunk> chunks, std::span<const int> kept
 
 Rows StepRunner::hidden_states(bool as_residual, int first_row, int count) const {
   const int width = as_residual ? model_.shape().residual_width() : limits_.width;
-  return {(as_residual ? activations_.residual : activations_.normed) + static_cast<size_t>(first_row) * width, count,
+  return {(as_residual ? activations_->residual : activations_->normed) + static_cast<size_t>(first_row) * width, count,
           width};
 }
 
@@ -218,7 +194,7 @@ void StepRunner::each_row_of_logits(int first_row, int count,
                                     const std::function<void(std::span<const float>)>& visit) {
   std::vector<float> logits(limits_.vocabulary);
   for (int done = 0; done < count; done += limits_.sequences) {
-    const Rows hidden{activations_.normed + static_cast<size_t>(first_row + done) * limits_.width,
+    const Rows hidden{activations_->normed + static_cast<size_t>(first_row + done) * limits_.width,
                       std::min(limits_.sequences, count - done), limits_.width};
     model_.project_logits(backend_, device_.logits, hidden);
     for (int row = 0; row < hidden.count; ++row) {
@@ -237,14 +213,15 @@ void StepRunner::record_all() {
 }
 
 // Returns each chunk's first row.
-std::vector<int> StepRunner::stage(std::span<const Chunk> chunks, const StepShape& shape) {
-  const Inputs inputs(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
-  std::memset(host_.inputs, 0, inputs.carver.used());
+std::vector<int> StepRunner::stage(std::span<const Chunk> chunks, const StepShape& shape, bool reads_table) {
+  const StepInputs inputs(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
+  const size_t bytes = reads_table ? inputs.carver.used() : inputs.bytes_before_tables;
+  std::memset(host_.inputs, 0, bytes);
   std::fill_n(inputs.positions, shape.rows, -1);
   std::fill_n(inputs.output_positions, shape.outputs, -1);
   if (++step_ == 0) ++step_;
   *inputs.step = step_;
-  recorder_.count(kStepBytes, inputs.carver.used());
+  recorder_.count(kStepBytes, bytes);
   segments_.clear();
   // A small model's tables may be padded less than the trunk's, whose tokens it reads.
   const auto known = [&](TokenId token) { return token < limits_.vocabulary ? token : 0; };
@@ -266,18 +243,18 @@ std::vector<int> StepRunner::stage(std::span<const Chunk> chunks, const StepShap
       inputs.output_rows[output] = sampled;
       inputs.output_positions[output] = inputs.positions[sampled++];
       inputs.output_slots[output] = chunk.slot;
-      inputs.draws[output++] = draw;
+      inputs.draws[output++] = chunk.adjust ? Draw{} : draw;  // The cheapest, if it is going to be made again.
     }
     row += taken;
   }
-  if (table_)
+  if (table_ && reads_table)
     recorder_.on_host(Activity::kTable, Span::kNoLayer, [&] { stage_table_rows(chunks, first_rows, inputs); });
   return first_rows;
 }
 
 // The first prompt that goes on past this step has its next chunk read ahead, taken to be as long as this one.
 void StepRunner::stage_table_rows(std::span<const Chunk> chunks, std::span<const int> first_rows,
-                                  const Inputs& inputs) {
+                                  const StepInputs& inputs) {
   const HostTable& table = model_.shape().table;
   std::optional<TableReader::Tokens> next;
   for (size_t index = 0; const Chunk& chunk : chunks) {
@@ -294,16 +271,18 @@ void StepRunner::stage_table_rows(std::span<const Chunk> chunks, std::span<const
   if (next) table_->read_ahead(*next);
 }
 
-void StepRunner::enqueue(const StepShape& shape) {
-  const Inputs inputs(device_.inputs, model_.shape().table, shape.rows, shape.outputs);
-  backend_.upload(device_.inputs, host_.inputs, inputs.carver.used());
-  recorder_.on_device(Activity::kDevice, Span::kNoLayer, [&] { compute(shape, inputs); });
-  if (!shape.logits) return;
+void StepRunner::enqueue(const StepShape& shape, Slice* slice) {
+  std::byte* memory = slice != nullptr ? pass_inputs_ : device_.inputs;
+  const StepInputs inputs(memory, model_.shape().table, shape.rows, shape.outputs);
+  const bool has_table = slice != nullptr && !slice->plan.is_first();
+  backend_.upload(memory, host_.inputs, has_table ? inputs.bytes_before_tables : inputs.carver.used());
+  recorder_.on_device(Activity::kDevice, Span::kNoLayer, [&] { compute(shape, inputs, slice); });
+  if (!shape.logits || (slice != nullptr && !slice->completes())) return;
   backend_.download(host_.sampled, device_.sampled, sizeof(TokenId) * shape.outputs);
   if (role_.is_drafter) backend_.download(host_.likelihoods, device_.likelihoods, sizeof(float) * shape.outputs);
 }
 
-Batch StepRunner::batch_of(const StepShape& shape, const Inputs& inputs) const {
+Batch StepRunner::batch_of(const StepShape& shape, const StepInputs& inputs) const {
   return {.rows = shape.rows,
           .step = inputs.step,
           .positions = inputs.positions,
@@ -313,7 +292,7 @@ Batch StepRunner::batch_of(const StepShape& shape, const Inputs& inputs) const {
           .segments = segments_};
 }
 
-void StepRunner::compute(const StepShape& shape, const Inputs& inputs) {
+void StepRunner::compute(const StepShape& shape, const StepInputs& inputs, Slice* slice) {
   Batch batch = batch_of(shape, inputs);
   batch.is_tentative = shape.verifies_drafts();
   Journal* journal = nullptr;
@@ -323,11 +302,12 @@ void StepRunner::compute(const StepShape& shape, const Inputs& inputs) {
   }
   const Batch outputs{
       .rows = shape.outputs, .step = inputs.step, .positions = inputs.output_positions, .slots = inputs.output_slots};
-  model_.forward({.backend = backend_,
+  const Step step{.backend = backend_,
                   .experts = experts_,
                   .kv = kv_,
                   .recorder = recorder_,
-                  .memory = activations_,
+                  .shape = model_.shape(),
+                  .memory = *activations_,
                   .batch = batch,
                   .tokens = inputs.tokens,
                   .table_rows = inputs.table_rows,
@@ -338,11 +318,24 @@ void StepRunner::compute(const StepShape& shape, const Inputs& inputs) {
                   .wants_hidden = shape.hidden,
                   .journal = journal,
                   .earlier = {earlier_.all, inputs.states, earlier_.results},
-                  .stores_only = shape.stores_only});
-  if (!shape.logits) return;
+                  .stores_only = shape.stores_only,
+                  .chunk_rows = limits_.rows};
+  slice != nullptr ? run_parts(step, *slice) : model_.forward(step);
+  if (!shape.logits || (slice != nullptr && !slice->completes())) return;
   const Rows logits{device_.logits, shape.outputs, limits_.vocabulary};
   backend_.run(ops::Sample{device_.sampled, logits, inputs.draws});
   if (role_.is_drafter) backend_.run(ops::Likelihood{device_.likelihoods, logits, device_.sampled});
+}
+
+void StepRunner::run_parts(const Step& step, Slice& slice) {
+  for (const PassSlice::Part& part : slice.plan.parts()) {
+    if (slice.parts_run > 0 && slice.request.is_interrupted) {
+      backend_.synchronize();  // What is queued cannot be taken back. Uploads go on meanwhile.
+      if (slice.request.is_interrupted()) return;
+    }
+    model_.run_leg(StepPart(step, part.first_row, part.rows), part.leg);
+    ++slice.parts_run;
+  }
 }
 
 // Only CUDA graphs are watched. An eager step may rightly take as long as the CPU and the disk do.
@@ -350,11 +343,11 @@ void StepRunner::watch_for_hang(bool watched) {
   if (hang_guard_) hang_guard_->watch(watched);
 }
 
-void StepRunner::launch(const StepShape& shape, bool has_sequences) {
+void StepRunner::launch(const StepShape& shape, bool has_sequences, Slice* slice) {
   const bool experts_answer_in_time = !has_sequences || experts_.may_replay();
-  if (!shape.is_decode() || kv_.stages() || !experts_answer_in_time) return enqueue(shape);
+  if (!shape.is_decode() || !kv_.may_replay() || !experts_answer_in_time) return enqueue(shape, slice);
   watch_for_hang(true);
-  recorder_.replay(graph_key(shape), [&] {
+  recorder_.replay(graph_key(shape) | static_cast<int>(kv_.shares()) << 26, [&] {
     watch_for_hang(backend_.recording());  // A back end that records nothing runs the step in here.
     enqueue(shape);
   });
@@ -374,7 +367,7 @@ void StepRunner::download_results(std::span<const Chunk> chunks, const StepShape
     if (chunks[i].wants_logits && values > 0) download(host_.logits + at, device_.logits + at, values);
     output += chunks[i].draws.size();
   }
-  const float* hidden = activations_.normed;
+  const float* hidden = activations_->normed;
   for (const Chunk& chunk : chunks) {
     const size_t values = chunk.tokens.size() * limits_.width;
     if (chunk.wants_hidden) download(result.hidden.emplace_back(values).data(), hidden, values);
@@ -382,22 +375,48 @@ void StepRunner::download_results(std::span<const Chunk> chunks, const StepShape
   }
 }
 
-StepResult StepRunner::execute(std::span<const Chunk> chunks, const StepShape& shape) {
-  StepResult result{.first_rows = stage(chunks, shape), .decoded = shape.is_decode()};
-  std::vector<KvView::Sequence> sequences;
-  sequences.reserve(chunks.size());
+void StepRunner::draw_adjusted(std::span<const Chunk> chunks, const StepShape& shape, const StepResult& result) {
+  if (std::ranges::none_of(chunks, [](const Chunk& chunk) { return chunk.adjust != nullptr; })) return;
+  AdjustedDraws& adjusted = adjusted_.value();
+  adjusted.reset();
+  for (size_t i = 0, output = 0; i < chunks.size(); output += chunks[i++].draws.size()) {
+    output = first_output(shape, result.first_rows[i], output);
+    if (chunks[i].adjust) adjusted.add(static_cast<int>(output), chunks[i].adjust(), chunks[i].draws.front());
+  }
+  adjusted.flush();
+  backend_.download(host_.sampled, device_.sampled, sizeof(TokenId) * shape.outputs);
+}
+
+ExpertStep StepRunner::expert_step(std::span<const Chunk> chunks, const StepShape& shape, const Slice* slice) const {
   ExpertStep step{.number = step_,
                   .decodes = shape.is_decode(),
                   .rehearses = shape.rehearses,
                   .rows = shape.rows,
                   .rows_per_sequence = std::max(shape.rows_per_sequence, 1)};
+  if (slice != nullptr) {
+    step.first_visit = slice->plan.first_visit();
+    step.end_visit = slice->plan.end_visit();
+  }
   for (const Chunk& chunk : chunks) {
     const auto tokens = static_cast<int>(chunk.tokens.size());
-    sequences.push_back({chunk.slot, chunk.blocks});
     step.tokens += tokens;
     step.last_tokens +=
         model_.shape().ends_with_experts && !shape.hidden ? static_cast<int>(chunk.draws.size()) : tokens;
+    step.keys += (chunk.first_position + tokens / 2.0) * tokens / shape.rows;
   }
+  return step;
+}
+
+StepResult StepRunner::execute(std::span<const Chunk> chunks, const StepShape& shape, Slice* slice) {
+  activations_ = slice != nullptr ? &memory_.of_pass : &memory_.of_steps;
+  StepResult result{.first_rows = stage(chunks, shape, slice == nullptr || slice->plan.is_first()),
+                    .decoded = shape.is_decode()};
+  std::vector<KvView::Sequence> sequences;
+  sequences.reserve(chunks.size());
+  for (const Chunk& chunk : chunks) {
+    sequences.push_back({chunk.slot, chunk.blocks, chunk.first_position, static_cast<int>(chunk.tokens.size())});
+  }
+
   const bool has_decoded_rows = std::ranges::any_of(chunks, &Chunk::decodes);
   backend_.announce(shape.is_decode()  ? Decoding::kAllRows
                     : has_decoded_rows ? Decoding::kSomeRows
@@ -405,20 +424,24 @@ StepResult StepRunner::execute(std::span<const Chunk> chunks, const StepShape& s
   const int64_t launched = host_time();
   // However the step fails, the device drains while the mailbox is still being answered.
   const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
-    kv_.begin(sequences, shape.kind);
+    kv_.begin({sequences, shape.kind, shape.rows, step_, slice != nullptr ? slice->plan.reads() : kv_.usual_reads()});
     if (shape.stores_only) return enqueue(shape);
-    experts_.begin_step(step);
-    launch(shape, !chunks.empty());
-    download_results(chunks, shape, result);
+    experts_.begin_step(expert_step(chunks, shape, slice));
+    launch(shape, !chunks.empty(), slice);
+    const bool has_results = slice == nullptr || slice->completes();
+    if (has_results) download_results(chunks, shape, result);
     experts_.launched();
-    // With no experts to compute, a core is free to poll, and waking would cost a fast GPU a few percent.
-    for (Spin spin; shape.is_decode() && !experts_.host_mode() && !backend_.idle();) spin.pause();
+    if (has_results) draw_adjusted(chunks, shape, result);
+    // With nothing for the CPU to compute, a core is free to poll, and waking would cost a fast GPU a few percent.
+    const bool polls = shape.is_decode() && !experts_.host_mode() && !kv_.shares();
+    for (Spin spin; polls && !backend_.idle();) spin.pause();
   });
   watch_for_hang(false);
-  kv_.end(!failure);
-  const std::exception_ptr wrong = first_failure({[&] {
-    if (!shape.stores_only) result.experts = experts_.end_step(!failure);
+  const std::exception_ptr wrong_attention = first_failure({[&] { kv_.end(!failure); }});
+  const std::exception_ptr wrong_experts = first_failure({[&] {
+    if (!shape.stores_only) result.experts = experts_.end_step(!failure && !wrong_attention);
   }});
+  const std::exception_ptr wrong = wrong_experts ? wrong_experts : wrong_attention;
   recorder_.collect(launched, !failure && !wrong);
   if (failure || wrong) std::rethrow_exception(wrong ? wrong : failure);
   return result;

@@ -5,47 +5,19 @@
 
 #include "core/carver.h"
 #include "engine/models/journal.h"
+#include "engine/schedule/adjusted_draws.h"
+#include "engine/schedule/chunk.h"
 #include "engine/schedule/hang_guard.h"
+#include "engine/schedule/pass_slice.h"
+#include "engine/schedule/step_inputs.h"
+#include "engine/schedule/step_memory.h"
 #include "engine/schedule/step_shape.h"
 #include "engine/schedule/table_reader.h"
-#include "experts/expert_counts.h"
 #include "tiers/kv_view.h"
 
 namespace moraine {
 
-// One sequence's part in a step.
-struct Chunk {
-  int slot = 0;  // in the KV store
-  int first_position = 0;
-  std::span<const TokenId> tokens;
-  int drafts = 0;  // how many of `tokens`, at their end, are guesses. Only a step that does nothing but decode has any
-  std::span<const TokenId> text;  // all of the sequence's, of which `tokens` is a part
-  std::span<const Place> blocks;  // all of the sequence's, with room for these tokens
-  std::vector<Draw> draws;        // a token is sampled after each of the last so many of `tokens`: none, or drafts + 1
-  bool wants_logits = false;      // the outputs' logits are copied to the host too
-  bool wants_hidden = false;      // every token's hidden state, after the final norm, is copied to the host
-  bool wants_scores = false;      // see StepRunner::each_row_of_logits
-  bool feeds_drafter = false;     // see StepRunner::hidden_states
-  int first_state = 0;            // for an MTP block: the first token's row in EarlierStates::all
-
-  bool wants_output() const { return !draws.empty(); }
-  bool decodes() const { return draws.size() == tokens.size(); }
-};
-
-// The result of one draw. `logits` is valid until the next step.
-struct Output {
-  TokenId token = 0;
-  std::span<float> logits;
-  float likelihood = 0;  // of the token; only from a drafter
-};
-
-struct StepResult {
-  std::vector<Output> outputs;             // for each draw of each chunk
-  std::vector<std::vector<float>> hidden;  // [tokens][width], for each chunk that wanted hidden states
-  std::vector<int> first_rows;             // of each chunk
-  ExpertCounts experts;
-  bool decoded = false;  // each row was a sequence's newest token, or a draft
-};
+struct ExpertStep;
 
 // Carries out steps on the primary device, on the step thread.
 //
@@ -77,6 +49,9 @@ class StepRunner {
   // If it throws, nothing that the step wrote may be relied on.
   StepResult run(std::span<const Chunk> chunks);
 
+  // Runs a slice of a pass, which is given the same chunks each time. What holds after run() holds after the slice that
+  // completes it. One pass is under way at a time, and it ends with any slice that throws.
+  StepResult run_slice(std::span<const Chunk> chunks, const SliceRequest& request);
   // After a run() that had drafts, and before the next: takes the first `kept` rows of each chunk into the recurrent
   // state, which has taken in none so far, and has the expert cache learn from them.
   void settle(std::span<const Chunk> chunks, std::span<const int> kept);
@@ -113,20 +88,31 @@ class StepRunner {
   double measure_link();
 
  private:
-  struct Inputs;
+  // What a step of a pass has besides its shape.
+  struct Slice {
+    PassSlice plan;
+    const SliceRequest& request;
+    size_t parts_run = 0;
+
+    bool completes() const { return plan.is_last() && parts_run == plan.parts().size(); }
+  };
 
   int bucket(int sequences) const;
   StepShape shape_of(std::span<const Chunk> chunks) const;
   int graph_key(const StepShape& shape, bool settles = false) const;
-  Batch batch_of(const StepShape& shape, const Inputs& inputs) const;
-  std::vector<int> stage(std::span<const Chunk> chunks, const StepShape& shape);
-  void stage_table_rows(std::span<const Chunk> chunks, std::span<const int> first_rows, const Inputs& inputs);
-  void enqueue(const StepShape& shape);
-  void compute(const StepShape& shape, const Inputs& inputs);
-  void launch(const StepShape& shape, bool has_sequences);
+  Batch batch_of(const StepShape& shape, const StepInputs& inputs) const;
+  std::vector<int> stage(std::span<const Chunk> chunks, const StepShape& shape, bool reads_table);
+  void stage_table_rows(std::span<const Chunk> chunks, std::span<const int> first_rows, const StepInputs& inputs);
+  void enqueue(const StepShape& shape, Slice* slice = nullptr);
+  void compute(const StepShape& shape, const StepInputs& inputs, Slice* slice);
+  void run_parts(const Step& step, Slice& slice);
+  void launch(const StepShape& shape, bool has_sequences, Slice* slice);
   void download_results(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result);
+  void draw_adjusted(std::span<const Chunk> chunks, const StepShape& shape, const StepResult& result);
   void watch_for_hang(bool watched);
-  StepResult execute(std::span<const Chunk> chunks, const StepShape& shape);
+  ExpertStep expert_step(std::span<const Chunk> chunks, const StepShape& shape, const Slice* slice) const;
+  StepResult execute(std::span<const Chunk> chunks, const StepShape& shape, Slice* slice = nullptr);
+  void add_outputs(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result) const;
 
   Backend& backend_;
   const Model& model_;
@@ -137,7 +123,9 @@ class StepRunner {
   Role role_;
   Buffer device_memory_;
   Buffer host_memory_;
-  Activations activations_{};
+  Carver device_carver_;
+  StepMemory memory_;
+  const Activations* activations_ = &memory_.of_steps;  // of the last step
   // What passes between host and device; each side has one.
   struct Exchange {
     std::byte* inputs;
@@ -145,10 +133,12 @@ class StepRunner {
     float* likelihoods;
     float* logits;
   };
-  static Exchange lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits);
-  static size_t exchange_bytes(const ModelShape& shape, const OpLimits& limits);
+  static Exchange lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits, int rows);
+  static size_t host_exchange_bytes(const ModelShape& shape, const OpLimits& limits);
   Exchange device_{};
   Exchange host_{};
+  std::byte* pass_inputs_ = nullptr;  // on the device, where they outlast other steps
+  std::optional<AdjustedDraws> adjusted_;
   float* journal_memory_ = nullptr;
   std::map<int, Journal> journals_;  // by graph key
   EarlierStates earlier_;

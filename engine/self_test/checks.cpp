@@ -186,7 +186,7 @@ Rows shuffled_logits(Trial& trial, int rows, int width, float spacing) {
 }
 
 void check_sample(Trial& trial) {
-  constexpr int kRows = 6;
+  constexpr int kRows = 7;
   const Rows logits = shuffled_logits(trial, kRows, Bench::kLimits.vocabulary, 0.125F);
   // A row is searched in parts, and the greedy draws find their best in the first and in the last.
   *trial.mirror_of(logits.row(0) + 1) = *trial.mirror_of(logits.row(2) - 1) = 1000;
@@ -194,10 +194,29 @@ void check_sample(Trial& trial) {
                                        {},
                                        {.temperature = 2, .key = 1},
                                        {.temperature = 4, .top_k = 40, .key = 2},
+                                       {.temperature = 40, .top_k = 3, .key = 5},
                                        {.temperature = 1, .top_p = 0.5F, .key = 3},
                                        {.temperature = 1, .min_p = 0.5F, .key = 4}});
   TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(kRows), kRows);
   trial.run([&] { trial.backend().run(ops::Sample{tokens, logits, draws}); });
+}
+
+void check_adjust_logits(Trial& trial) {
+  constexpr int kVocabulary = 200;
+  auto* edits = trial.take_mapped<LogitEdit>(2);
+  edits[0] = {3, 1.5F, 2};
+  edits[1] = {kVocabulary - 1, 2, -1};
+  auto* allowed = trial.take_mapped<uint64_t>(ceil_div(kVocabulary, 64));
+  allowed[1] = uint64_t{1} << 40;
+  const Adjustment* adjustments = trial.put<Adjustment>({{.edits = edits, .edit_count = 2}, {.allowed = allowed}});
+  const Rows logits = trial.rows(2, kVocabulary);
+  trial.compare({logits.data, 1, kVocabulary}, kTolerance);
+  const Draw* greedy = trial.put(std::vector<Draw>(2));
+  TokenId* tokens = trial.compare_exactly(trial.take<TokenId>(2), 2);
+  trial.run([&] {
+    trial.backend().run(ops::AdjustLogits{logits, adjustments});
+    trial.backend().run(ops::Sample{tokens, logits, greedy});
+  });
 }
 
 void check_likelihood(Trial& trial) {
@@ -423,6 +442,10 @@ std::vector<Check> checks_for(const SelfTestScope& scope) {
   add(true, "activate and apply_gates", check_gating);
   add(true, "soft cap", check_soft_cap);
   add(true, "add_scaled", check_add_scaled);
+  add(true, "adjust_logits", check_adjust_logits);
+  add(true, "stage_slices", check_stage_slices);
+  add(true, "the merge of the CPU's attention", check_merge_reply);
+  add(scope.head_products, "expand_latents", check_expand_latents, scope.kv_type);
   add(true, "sample", check_sample);
   add(true, "likelihood", check_likelihood);
   add(scope.recurrence, "remember", check_remember);
@@ -436,6 +459,17 @@ std::vector<Check> checks_for(const SelfTestScope& scope) {
   add(scope.selection, "the indexer's pools", check_expand_pools);
   add(scope.hyper_connections, "hyper-connections", check_hyper_connection);
   add(scope.hyper_connections, "the other ops of models with residual streams", check_streams);
+  return checks;
+}
+
+std::vector<Check> tuned_checks_for(const SelfTestScope& scope, const DeviceInfo& device) {
+  std::vector<Check> checks = device.fuses ? fusion_checks_for(scope) : std::vector<Check>{};
+  for (const DType type : scope.weight_types) {
+    if (!device.has_int8_products || !is_quantised(type)) continue;
+    const auto name = [&](const char* op) { return fmt::format("{} of {} weights in int8", op, info(type).name); };
+    checks.push_back({name("project"), [type](Trial& trial) { check_project(trial, type); }});
+    if (scope.experts) checks.push_back({name("run_experts"), [type](Trial& trial) { check_experts(trial, type); }});
+  }
   return checks;
 }
 

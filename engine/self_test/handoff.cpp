@@ -9,6 +9,7 @@ namespace moraine::self_test {
 namespace {
 
 constexpr int kLayers = 2, kHandoffWidth = Bench::kLimits.width;
+constexpr uint32_t kPatienceMs = 1000;  // within any watchdog
 
 // Answers with the request's rows, reversed and weighted. It is late on purpose, so that a kernel which did not wait
 // for the one before would run without the answer.
@@ -31,9 +32,21 @@ void answer(const std::stop_token& stop, const Mailbox& mailbox) {
 
 }  // namespace
 
+Mailbox answered_mailbox(Trial& trial, size_t floats) {
+  const Mailbox mailbox{trial.take_mapped<Mailbox::Slot>(1),
+                        trial.take_mapped<Mailbox::Control>(1),
+                        trial.take_mapped<float>(floats),
+                        trial.take_mapped<int32_t>(floats),
+                        trial.take_mapped<float>(floats),
+                        trial.take_mapped<float>(floats),
+                        kPatienceMs};
+  std::ranges::copy(trial.floats(floats), mailbox.reply);
+  mailbox.slots->answered = 1;
+  return mailbox;
+}
+
 void check_handoff(Trial& trial, const Batch& batch) {
   constexpr double kHandoffTolerance = 1e-3;
-  constexpr uint32_t kPatienceMs = 1000;  // within any watchdog
   const auto rows = static_cast<size_t>(batch.rows);
   const Mailbox mailbox{trial.take_mapped<Mailbox::Slot>(kLayers),
                         trial.take_mapped<Mailbox::Control>(1),

@@ -43,11 +43,14 @@ std::optional<SelfTestFailure> try_check(const self_test::Check& check, Bench& d
 
 }  // namespace
 
-std::optional<SelfTestFailure> run_self_test(std::unique_ptr<Backend> device, const SelfTestScope& scope) {
+std::optional<SelfTestFailure> run_self_test(std::unique_ptr<Backend> device, const SelfTestScope& scope,
+                                             Tested tested) {
+  const std::vector<self_test::Check> checks =
+      tested == Tested::kPlain ? self_test::checks_for(scope) : self_test::tuned_checks_for(scope, device->info());
   cpu::Team team(1);
   Bench cpu(cpu::make_backend(team, cpu::select_kernels("portable")));
   auto bench = std::make_unique<Bench>(std::move(device));
-  for (const self_test::Check& check : self_test::checks_for(scope)) {
+  for (const self_test::Check& check : checks) {
     std::optional<SelfTestFailure> failure = try_check(check, *bench, cpu);
     if (!failure) continue;
     if (failure->wedged) {

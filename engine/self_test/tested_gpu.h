@@ -6,12 +6,13 @@
 #include "engine/self_test/scope.h"
 
 // No GPU is used before it has passed the self-test. One that fails is tried again without kernel overlap, and then
-// without CUDA graphs.
+// without CUDA graphs. Its tuned kernels are tested last, and if they fail, the plain ones serve.
 namespace moraine {
 
 struct TestedGpu {
   std::unique_ptr<Backend> backend;  // not yet reserved
   std::string fallback;              // what failed and what is done instead, unless it passed at once
+  std::string accepted_by;           // the settings that ask for the fall-back
   double seconds = 0;                // that passing took
 };
 

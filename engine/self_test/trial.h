@@ -98,6 +98,19 @@ class Trial {
   Rows compare(Rows rows, double tolerance);
   int32_t* compare_exactly(int32_t* numbers, size_t count);
 
+  // Marks the difference of two arrays of floats or of int32_t as a result, which is to be exact.
+  template <class T>
+  void compare_difference(const T* first, const T* second, size_t count) {
+    readers_.emplace_back([count, a = mirror_of(first), b = mirror_of(second)] {
+      Result result{std::vector<double>(count), 1, 0};
+      std::transform(a, a + count, b, result.values.begin(), std::minus<double>());
+      return result;
+    });
+  }
+
+  // From here on, the random arguments are the same as after any other call.
+  void rewind() { random_.seed(); }
+
   // Runs the ops as the engine would: replayed, unless prompt_step() was called.
   void run(const std::function<void()>& ops);
   std::vector<Result> results() const;

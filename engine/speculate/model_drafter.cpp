@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/progress.h"
+#include "engine/models/builder.h"
 #include "io/file/file_change.h"
 
 namespace moraine {
@@ -161,7 +162,7 @@ void ModelDrafter::copy_state(const Lane& lane, bool saves) {
   const auto rows = static_cast<int>(floats / width);
   const Rows live{view_.state(0).of(number_of(lane)), rows, width};
   const Rows saved{reinterpret_cast<float*>(saved_.get()) + number_of(lane) * floats, rows, width};
-  backend_.run(ops::AddScaled{.out = saves ? saved : live, .x = saves ? live : saved, .width = width, .keep = 0});
+  copy_rows(backend_, saves ? saved : live, saves ? live : saved);
 }
 
 // A small model's right guesses are entries already, unless its state has to go back to before them all. An MTP block's
@@ -214,7 +215,7 @@ void ModelDrafter::add_entries(Lane& lane, const Advance& advance) {
                                              advance.first_row + length() - 1 - advance.first_position, count);
       float* to =
           reinterpret_cast<float*>(states_.get()) + (static_cast<size_t>(number_of(lane)) * kRows + place) * width;
-      backend_.run(ops::AddScaled{.out = {to, count, width}, .x = from, .width = width, .keep = 0});
+      copy_rows(backend_, {to, count, width}, from);
     }
     extend_to(length() + count);
     lane.pending += count;

@@ -16,36 +16,55 @@
 namespace moraine {
 namespace {
 
-// A tensor in the copy. It is read with the rest of the sectors that it lies in, as direct reads require, and in
-// the rare file that leaves its matrices unaligned they are moved apart afterwards.
-struct CopiedTensor {
+// A run of a tensor's matrices in the copy. It is read with the rest of the sectors that it lies in, as direct reads
+// require, and in the rare file that leaves its matrices unaligned they are moved apart afterwards.
+struct CopiedRun {
   static constexpr uint64_t kAlignment = 16;
 
   const GgufTensor* tensor;
+  uint64_t matrix_bytes;
+  uint64_t first;
   uint64_t matrices;
   std::byte* sectors = nullptr;
 
-  uint64_t matrix_bytes() const { return tensor->bytes / matrices; }
-  uint64_t as_read(uint64_t matrix) const { return PendingRead::lead(tensor->offset) + matrix * matrix_bytes(); }
+  uint64_t offset() const { return tensor->offset + first * matrix_bytes; }
+  uint64_t bytes() const { return matrices * matrix_bytes; }
+  uint64_t as_read(uint64_t matrix) const { return PendingRead::lead(offset()) + matrix * matrix_bytes; }
   uint64_t aligned(uint64_t matrix) const {
-    return round_up(as_read(0), kAlignment) + matrix * round_up(matrix_bytes(), kAlignment);
+    return round_up(as_read(0), kAlignment) + matrix * round_up(matrix_bytes, kAlignment);
   }
   uint64_t room() const { return PendingRead::room(0, aligned(matrices)); }
 
   void align() const {
     for (uint64_t m = matrices; m-- > 0;) {
-      if (aligned(m) != as_read(m)) std::memmove(sectors + aligned(m), sectors + as_read(m), matrix_bytes());
+      if (aligned(m) != as_read(m)) std::memmove(sectors + aligned(m), sectors + as_read(m), matrix_bytes);
     }
   }
 };
 
-template <class Visitor>
-void for_each_tensor(std::span<const ExpertLayer> layers, Visitor visit) {
-  for (const ExpertLayer& layer : layers) {
-    for (const ExpertLayer::Stack& stack : layer.stacks) {
-      for (const GgufTensor* tensor : stack) visit(CopiedTensor{tensor, layer.shape.count / stack.size()});
+std::vector<CopiedRun> list_runs(std::span<const ExpertLayer> layers, const OmittedExperts& omitted) {
+  std::vector<CopiedRun> runs;
+  for (size_t l = 0; l < layers.size(); ++l) {
+    for (const ExpertLayer::Stack& stack : layers[l].stacks) {
+      for (int expert = 0; !stack.empty() && expert < layers[l].shape.count; ++expert) {
+        if (!omitted.empty() && std::ranges::binary_search(omitted[l], expert)) continue;
+        const bool stacked = stack.size() == 1;
+        const GgufTensor* tensor = stack[stacked ? 0 : expert];
+        const uint64_t index = stacked ? expert : 0;
+        if (runs.empty() || runs.back().tensor != tensor || runs.back().first + runs.back().matrices != index) {
+          runs.push_back({tensor, tensor->bytes / (stacked ? layers[l].shape.count : 1), index, 0});
+        }
+        ++runs.back().matrices;
+      }
     }
   }
+  return runs;
+}
+
+uint64_t room_for(std::span<const CopiedRun> runs) {
+  uint64_t total = 0;
+  for (const CopiedRun& run : runs) total += run.room();
+  return total;
 }
 
 std::vector<Matrix> matrices_of(std::span<const ExpertLayer> layers,
@@ -54,6 +73,7 @@ std::vector<Matrix> matrices_of(std::span<const ExpertLayer> layers,
   for (size_t l = 0; l < layers.size(); ++l) {
     const ExpertTable& shape = layers[l].shape;
     for (const auto& [gate, up, down] : tables[l]) {
+      if (gate == nullptr) continue;
       matrices.push_back({gate, shape.gate_type, shape.hidden, shape.width});
       if (shape.activation.has_up()) matrices.push_back({up, shape.up_type, shape.hidden, shape.width});
       matrices.push_back({down, shape.down_type, shape.width, shape.hidden});
@@ -71,11 +91,11 @@ struct Piece {
   bool cached;  // whether it seems to be in the page cache
 };
 
-void cut(const CopiedTensor& copied, std::vector<Piece>& pieces) {
+void cut(const CopiedRun& copied, std::vector<Piece>& pieces) {
   constexpr uint64_t kPieceBytes = 4 * kMiB;
   const GgufTensor& tensor = *copied.tensor;
   std::byte* sectors = copied.sectors;
-  for (uint64_t offset = tensor.offset, end = offset + tensor.bytes; offset < end; sectors += kPieceBytes) {
+  for (uint64_t offset = copied.offset(), end = offset + copied.bytes(); offset < end; sectors += kPieceBytes) {
     const uint64_t bytes = std::min(end - offset, kPieceBytes - PendingRead::lead(offset));
     pieces.push_back({tensor.file, offset, bytes, sectors, tensor.file->seems_cached(offset, bytes)});
     offset += bytes;
@@ -113,32 +133,44 @@ void read_pieces(std::span<const Piece> pieces) {
 
 }  // namespace
 
-uint64_t ExpertCopy::bytes_for(std::span<const ExpertLayer> layers) {
+// Each omitted matrix may cut a run in two, whose ends then take a sector more each.
+uint64_t ExpertCopy::bytes_for(std::span<const ExpertLayer> layers, std::span<const int> omitted) {
   uint64_t total = 0;
-  for_each_tensor(layers, [&](const CopiedTensor& copied) { total += copied.room(); });
+  for (const ExpertLayer& layer : layers) {
+    for (const ExpertLayer::Stack& stack : layer.stacks) {
+      const uint64_t matrices = stack.size() == 1 ? layer.shape.count : 1;
+      for (const GgufTensor* tensor : stack) total += CopiedRun{tensor, tensor->bytes / matrices, 0, matrices}.room();
+    }
+  }
+  for (size_t l = 0; l < omitted.size(); ++l) {
+    for (const ExpertLayer::Extent& extent : layers[l].extents(0)) {
+      if (extent.bytes > 0) total = total + omitted[l] * 2 * File::kDirectAlignment - omitted[l] * extent.bytes;
+    }
+  }
   return total;
 }
 
-ExpertCopy::ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology)
-    : bytes_(bytes_for(layers)), memory_(allocate_pages(bytes_)) {
-  std::map<const GgufTensor*, CopiedTensor> tensors;
+ExpertCopy::ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology, OmittedExperts omitted)
+    : omitted_(std::move(omitted)), bytes_(room_for(list_runs(layers, omitted_))), memory_(allocate_pages(bytes_)) {
+  std::vector<CopiedRun> runs = list_runs(layers, omitted_);
+  std::map<std::pair<const GgufTensor*, uint64_t>, const std::byte*> places;  // by tensor and offset within it
   std::vector<Piece> pieces;
-  for_each_tensor(layers, [&, next = memory_.get()](CopiedTensor copied) mutable {
-    copied.sectors = std::exchange(next, next + copied.room());
-    tensors.emplace(copied.tensor, copied);
-    cut(copied, pieces);
-  });
-  addresses_ = address_tables(layers, [&](const ExpertLayer::Extent& extent) {
-    const CopiedTensor& copied = tensors.at(extent.tensor);
-    return copied.sectors + copied.aligned(extent.offset / extent.bytes);
-  });
+  for (std::byte* next = memory_.get(); CopiedRun & run : runs) {
+    run.sectors = std::exchange(next, next + run.room());
+    for (uint64_t m = 0; m < run.matrices; ++m) {
+      places[{run.tensor, (run.first + m) * run.matrix_bytes}] = run.sectors + run.aligned(m);
+    }
+    cut(run, pieces);
+  }
+  addresses_ =
+      address_tables(layers, [&](const ExpertLayer::Extent& extent) { return places[{extent.tensor, extent.offset}]; });
   if (topology != nullptr) {
     cpu::spread_rows(*topology, memory(), matrices_of(layers, addresses_));
   }
   read_pieces(pieces);
-  for (const auto& [tensor, copied] : tensors) {
-    copied.align();
-    LoadProgress::advance(copied.room() - tensor->bytes);
+  for (const CopiedRun& run : runs) {
+    run.align();
+    LoadProgress::advance(run.room() - run.bytes());
   }
 }
 

@@ -9,19 +9,26 @@
 
 namespace moraine {
 
-// Every routed expert, read from the files into anonymous huge pages, with each matrix aligned to 16 bytes. It depends
+// By layer, or empty: experts that only a GPU holds, in ascending order.
+using OmittedExperts = std::vector<std::vector<int>>;
+
+// The routed experts, read from the files into anonymous huge pages, with each matrix aligned to 16 bytes. It depends
 // on no device and no plan, so it can outlive a failed load; see KeptCopy.
 class ExpertCopy {
  public:
-  static uint64_t bytes_for(std::span<const ExpertLayer> layers);
+  // The most that a copy takes which omits so many experts of each layer, whichever they are.
+  static uint64_t bytes_for(std::span<const ExpertLayer> layers, std::span<const int> omitted = {});
 
   // Puts each row on the NUMA node that `topology`, if given, names for it.
-  ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology);
+  ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology, OmittedExperts omitted = {});
 
   std::span<std::byte> memory() const { return {memory_.get(), bytes_}; }
+  const OmittedExperts& omitted() const { return omitted_; }
+  // Null for an omitted expert.
   const AddressTables& addresses() const { return addresses_; }
 
  private:
+  OmittedExperts omitted_;
   uint64_t bytes_;
   Buffer memory_;
   AddressTables addresses_;

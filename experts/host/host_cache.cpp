@@ -14,25 +14,6 @@ namespace {
 
 constexpr int kNoSlot = HostCachePolicy::kNoSlot;
 
-// Bytes of a file, and the memory that they belong in.
-struct Part {
-  const File* file;
-  uint64_t offset;
-  uint64_t bytes;
-  std::byte* memory;
-};
-
-// An expert's matrices in a slot. Each lies as far into its first sector as it does in the file.
-std::array<Part, 3> parts_of(const ExpertLayer& layer, int expert, std::byte* slot) {
-  std::array<Part, 3> parts{};
-  std::ranges::transform(layer.extents(expert), parts.begin(), [&](const ExpertLayer::Extent& extent) {
-    const uint64_t offset = extent.tensor->offset + extent.offset;
-    std::byte* sectors = std::exchange(slot, slot + HostCacheLayout::matrix_room(extent.bytes));
-    return Part{extent.tensor->file, offset, extent.bytes, sectors + PendingRead::lead(offset)};
-  });
-  return parts;
-}
-
 }  // namespace
 
 HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::unique_ptr<IoQueue> queue)
@@ -47,11 +28,89 @@ HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::
     return SlotArray{std::exchange(next, next + slots.bytes()), slots};
   };
   transit_ = take(layout.transit);
-  bounce_ = take(layout.bounce);
+  uses_.emplace(layers, *queue_, transit_);
+  copies_.emplace(layers, *queue_, take(layout.bounce));
   for (size_t l = 0; l < layers.size(); ++l) {
     layers_.push_back(
         {layers[l], take(layout.kept[l]), {layers[l].shape.count, static_cast<int>(layout.kept[l].count)}});
   }
+}
+
+// The layers of a loop are left out, since what is cached may change between their visits.
+void HostCache::expect_uses(std::span<const ExpertId> experts) {
+  std::vector<ExpertId> absent;
+  {
+    const std::lock_guard lock(policy_mutex_);
+    for (const ExpertId id : experts) {
+      const Layer& cached = layers_[id.layer];
+      if (cached.source.passes == 1 && !cached.policy.holds(id.expert)) absent.push_back(id);
+    }
+  }
+  uses_.value().start(std::move(absent));
+}
+
+void HostCache::expect_nothing() {
+  uses_.value().stop();
+  expect_copies({});
+}
+
+void HostCache::with_experts(int layer, std::span<const int32_t> routes, const Use& use, ExpertOrder order) {
+  {
+    const std::lock_guard lock(policy_mutex_);
+    layers_[layer].policy.visit(routes, visit_);
+  }
+  if (order == ExpertOrder::kAscending || !uses_.value().left().empty()) {
+    std::ranges::sort(visit_.misses, {}, &HostCachePolicy::Place::expert);
+  }
+  is_read_ahead(layer) ? use_read_ahead(layer, use) : read_and_use(layer, use, order);
+}
+
+// Whether the visit's misses are all on their way. If not, the reader gives up the transit slots.
+bool HostCache::is_read_ahead(int layer) {
+  ExpertReader& reader = uses_.value();
+  for (; !reader.left().empty() && reader.left().front().layer < layer; reader.release()) reader.take();
+  const auto is_expected = [&](HostCachePolicy::Place miss) {
+    return std::ranges::binary_search(reader.left(), ExpertId{layer, miss.expert});
+  };
+  if (!reader.left().empty() && std::ranges::all_of(visit_.misses, is_expected)) return true;
+  reader.stop();
+  return false;
+}
+
+void HostCache::offer(int expert, const SlotArray::Parts& parts) {
+  addresses_[expert] = {parts[0].memory, parts[1].memory, parts[2].memory};
+}
+
+// Each call of `use` takes the next few experts of the reader, and the hits that lie before the rest.
+void HostCache::use_read_ahead(int layer, const Use& use) {
+  Layer& cached = layers_[layer];
+  ExpertReader& reader = uses_.value();
+  const auto next_expert = [&] {
+    return reader.left().empty() || reader.left().front().layer != layer ? INT32_MAX : reader.left().front().expert;
+  };
+  auto hit = visit_.hits.begin();
+  auto miss = visit_.misses.begin();
+  do {
+    addresses_.assign(cached.source.shape.count, {});
+    for (size_t taken = 0; taken < reader.batch() && next_expert() != INT32_MAX; ++taken) {
+      const int expert = next_expert();
+      const SlotArray::Parts parts = reader.take();
+      ++disk_reads_;
+      if (miss == visit_.misses.end() || miss->expert != expert) continue;  // No token was routed to it.
+      offer(expert, parts);
+      if (const HostCachePolicy::Place place = *miss++; place.slot != kNoSlot) {
+        const SlotArray::Parts kept = cached.kept.parts(place.slot, cached.source, expert);
+        for (size_t i = 0; i < parts.size(); ++i) std::copy_n(parts[i].memory, parts[i].bytes, kept[i].memory);
+        const std::lock_guard lock(policy_mutex_);
+        cached.policy.filled(place);
+      }
+    }
+    for (; hit != visit_.hits.end() && hit->expert < next_expert(); ++hit) {
+      offer(hit->expert, cached.kept.parts(hit->slot, cached.source, hit->expert));
+    }
+    use(addresses_.data());
+    reader.release();
+  } while (next_expert() != INT32_MAX);
 }
 
 // Overlaps the disk with the CPU. Reads start for all the misses that have room, and the hits are computed meanwhile:
@@ -60,21 +119,16 @@ HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::
 // to compute after the last read. A miss that was given no slot of its own passes through the transit ring, which
 // bounds how far the reads run ahead. The groups do not depend on timing, and so neither does the rounding of their
 // sum.
-void HostCache::with_experts(int layer, std::span<const int32_t> routes,
-                             const std::function<void(const ExpertAddress*)>& use, ExpertOrder order) {
+void HostCache::read_and_use(int layer, const Use& use, ExpertOrder order) {
   using Place = HostCachePolicy::Place;
   Layer& cached = layers_[layer];
-  {
-    const std::lock_guard lock(policy_mutex_);
-    cached.policy.visit(routes, visit_);
-  }
-  std::vector<Place>& misses = visit_.misses;
-  if (order == ExpertOrder::kAscending) std::ranges::sort(misses, {}, &Place::expert);
+  const std::vector<Place>& misses = visit_.misses;
   std::vector<size_t> passed(misses.size() + 1);  // how many of the misses before each go through the ring
   for (size_t i = 0; i < misses.size(); ++i) passed[i + 1] = passed[i] + static_cast<size_t>(misses[i].slot == kNoSlot);
   const auto parts_of_miss = [&](size_t i) {
     const auto [expert, slot] = misses[i];
-    return parts_of(cached.source, expert, slot == kNoSlot ? transit_[passed[i]] : cached.kept[slot]);
+    return slot == kNoSlot ? transit_.parts(passed[i], cached.source, expert)
+                           : cached.kept.parts(slot, cached.source, expert);
   };
 
   // Computes the misses [first, last), and the hits whose turn has come.
@@ -85,10 +139,7 @@ void HostCache::with_experts(int layer, std::span<const int32_t> routes,
         holds_back ? std::ranges::lower_bound(visit_.hits, misses[last].expert, {}, &Place::expert) : visit_.hits.end();
     if (first == last && hit == hits_end && !misses.empty()) return;
     addresses_.assign(cached.source.shape.count, {});
-    const auto offer = [&](int expert, const std::array<Part, 3>& parts) {
-      addresses_[expert] = {parts[0].memory, parts[1].memory, parts[2].memory};
-    };
-    for (; hit != hits_end; ++hit) offer(hit->expert, parts_of(cached.source, hit->expert, cached.kept[hit->slot]));
+    for (; hit != hits_end; ++hit) offer(hit->expert, cached.kept.parts(hit->slot, cached.source, hit->expert));
     for (size_t i = first; i < last; ++i) offer(misses[i].expert, parts_of_miss(i));
     use(addresses_.data());
   };
@@ -97,16 +148,13 @@ void HostCache::with_experts(int layer, std::span<const int32_t> routes,
   std::deque<PendingRead> reads;  // one for each matrix of the misses from `done` to `started`
   for (size_t done = 0, started = 0; done < misses.size();) {
     for (; started < misses.size() && passed[started + 1] - passed[done] <= transit_.slots.count; ++started) {
-      for (const auto& [file, offset, bytes, memory] : parts_of_miss(started)) {
-        if (bytes > 0) reads.emplace_back(*queue_, *file, offset, bytes, memory - PendingRead::lead(offset));
-      }
+      start_reads(*queue_, parts_of_miss(started), reads);
     }
     if (done == 0) compute(0, 0);
 
     const size_t first = done;
     for (const size_t last = (done + started + 1) / 2; done < last; ++done) {
-      for (int matrix = 0; matrix < (cached.source.shape.activation.has_up() ? 3 : 2); ++matrix, reads.pop_front())
-        reads.front().get();
+      finish_reads(parts_of_miss(done), reads);
       ++disk_reads_;
       const std::lock_guard lock(policy_mutex_);
       if (misses[done].slot != kNoSlot) cached.policy.filled(misses[done]);
@@ -115,71 +163,60 @@ void HostCache::with_experts(int layer, std::span<const int32_t> routes,
   }
 }
 
-// While it lives, keeps from eviction whichever experts of `copies` are cached. slots() has kNoSlot for the others.
-class HostCache::Loans {
- public:
-  Loans(std::mutex& mutex, HostCachePolicy& policy, std::span<const HostStore::Copy> copies)
-      : mutex_(mutex), policy_(policy), slots_(copies.size()) {
-    const std::lock_guard lock(mutex_);
-    std::ranges::transform(copies, slots_.begin(), [&](const auto& copy) { return policy_.lend(copy.expert); });
-  }
-  Loans(const Loans&) = delete;
-  Loans& operator=(const Loans&) = delete;
-  ~Loans() {
-    const std::lock_guard lock(mutex_);
-    for (const int slot : slots_) {
-      if (slot != kNoSlot) policy_.give_back(slot);
+void HostCache::expect_copies(std::span<const ExpertId> experts) {
+  const std::lock_guard lock(copy_mutex_);
+  plan_copies(experts);
+}
+
+void HostCache::plan_copies(std::span<const ExpertId> experts) {
+  forget_copies(expected_.size());
+  std::vector<ExpertId> absent;
+  {
+    const std::lock_guard lock(policy_mutex_);
+    for (const ExpertId id : experts) {
+      expected_.push_back({id, layers_[id.layer].policy.lend(id.expert)});
+      if (expected_.back().slot == kNoSlot) absent.push_back(id);
     }
   }
+  copies_.value().start(std::move(absent));
+}
 
-  const std::vector<int>& slots() const { return slots_; }
+// Ends the loans of the first `count` expected copies.
+void HostCache::forget_copies(size_t count) {
+  const std::lock_guard lock(policy_mutex_);
+  for (; count > 0; --count, expected_.pop_front()) {
+    const auto [id, slot] = expected_.front();
+    if (slot != kNoSlot) layers_[id.layer].policy.give_back(slot);
+  }
+}
 
- private:
-  std::mutex& mutex_;
-  HostCachePolicy& policy_;
-  std::vector<int> slots_;
-};
-
-// Cached experts are copied from their slots. The others are read from the files through the ring of bounce slots, and
-// are not admitted. The first reads start before the cached experts are copied, so the two overlap.
+// Cached experts are copied from their slots. The others are read through the ring of bounce slots, and are not
+// admitted.
 void HostCache::copy_out(int layer, std::span<const HostStore::Copy> copies, int threads) {
-  Layer& cached = layers_[layer];
-  const Loans loans(policy_mutex_, cached.policy, copies);
+  const std::lock_guard lock(copy_mutex_);
+  std::vector<ExpertId> wanted;
+  for (const HostStore::Copy& copy : copies) wanted.push_back({layer, copy.expert});
+  if (std::ranges::mismatch(wanted, expected_, {}, {}, &ExpectedCopy::id).in1 != wanted.end()) plan_copies(wanted);
 
-  std::vector<Part> pieces;  // of the experts that are not cached; each fits a bounce slot
-  for (size_t c = 0; c < copies.size(); ++c) {
-    if (loans.slots()[c] != kNoSlot) continue;
-    const auto extents = cached.source.extents(copies[c].expert);
-    for (size_t m = 0; m < extents.size(); ++m) {
-      const auto [tensor, within, bytes] = extents[m];
-      for (uint64_t done = 0; done < bytes; done += pieces.back().bytes) {
-        const uint64_t offset = tensor->offset + within + done;
-        const uint64_t size = std::min(bytes - done, bounce_.slots.each - PendingRead::lead(offset));
-        pieces.push_back({tensor->file, offset, size, copies[c].to[m] + done});
-      }
+  const Layer& cached = layers_[layer];
+  ExpertReader& reader = copies_.value();
+  std::vector<ByteCopy> matrices;
+  try {
+    for (size_t c = 0, held = 0; c < copies.size(); ++c) {
+      const int slot = expected_[c].slot;
+      const auto parts = slot == kNoSlot ? reader.take() : cached.kept.parts(slot, cached.source, copies[c].expert);
+      for (size_t m = 0; m < parts.size(); ++m) matrices.push_back({copies[c].to[m], parts[m].memory, parts[m].bytes});
+      if (slot == kNoSlot) ++disk_reads_, ++held;
+      if (held < reader.batch() && c + 1 < copies.size()) continue;
+      copy_all(std::exchange(matrices, {}), threads);
+      reader.release();
+      held = 0;
     }
+  } catch (...) {
+    plan_copies({});
+    throw;
   }
-
-  const std::lock_guard lock(bounce_mutex_);
-  std::deque<PendingRead> reads;
-  const auto start = [&](size_t p) {
-    if (p < pieces.size()) reads.emplace_back(*queue_, *pieces[p].file, pieces[p].offset, pieces[p].bytes, bounce_[p]);
-  };
-  for (size_t p = 0; p < bounce_.slots.count; ++p) start(p);
-
-  std::vector<ByteCopy> held;
-  for (size_t c = 0; c < copies.size(); ++c) {
-    if (loans.slots()[c] == kNoSlot) continue;
-    const auto parts = parts_of(cached.source, copies[c].expert, cached.kept[loans.slots()[c]]);
-    for (size_t m = 0; m < parts.size(); ++m) held.push_back({copies[c].to[m], parts[m].memory, parts[m].bytes});
-  }
-  copy_all(held, threads);
-  for (size_t p = 0; p < pieces.size(); ++p) {
-    std::ranges::copy(reads.front().get(), pieces[p].memory);
-    reads.pop_front();
-    start(p + bounce_.slots.count);
-  }
-  disk_reads_ += std::ranges::count(loans.slots(), kNoSlot);
+  forget_copies(copies.size());
 }
 
 }  // namespace moraine

@@ -2,8 +2,9 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 
-#include "experts/host/host_cache_layout.h"
+#include "experts/host/expert_reader.h"
 #include "experts/host/host_cache_policy.h"
 #include "experts/host/host_store.h"
 #include "io/async/async_io.h"
@@ -20,22 +21,31 @@ class HostCache {
   void with_experts(int layer, std::span<const int32_t> routes, const std::function<void(const ExpertAddress*)>& use,
                     ExpertOrder order = ExpertOrder::kReadyFirst);
   void copy_out(int layer, std::span<const HostStore::Copy> copies, int threads = 1);
+  void expect_uses(std::span<const ExpertId> experts);
+  void expect_copies(std::span<const ExpertId> experts);
+  void expect_nothing();
   uint64_t disk_reads() const { return disk_reads_; }
 
  private:
-  // Equal slots in one piece of memory. Indices wrap, so it also serves as a ring.
-  struct SlotArray {
-    std::byte* memory = nullptr;
-    HostCacheLayout::Slots slots;
-
-    std::byte* operator[](size_t index) const { return memory + index % slots.count * slots.each; }
-  };
   struct Layer {
     const ExpertLayer& source;
     SlotArray kept;
     HostCachePolicy policy;
   };
-  class Loans;
+  // An expert that copy_out() is going to be asked for. If it is cached, it is lent, and so stays until then.
+  struct ExpectedCopy {
+    ExpertId id;
+    int slot;
+  };
+
+  using Use = std::function<void(const ExpertAddress*)>;
+
+  bool is_read_ahead(int layer);
+  void use_read_ahead(int layer, const Use& use);
+  void read_and_use(int layer, const Use& use, ExpertOrder order);
+  void offer(int expert, const SlotArray::Parts& parts);
+  void plan_copies(std::span<const ExpertId> experts);
+  void forget_copies(size_t count);
 
   Buffer memory_;
   std::unique_ptr<IoQueue> queue_;
@@ -45,11 +55,13 @@ class HostCache {
 
   // Only with_experts() uses these, so they need no lock.
   SlotArray transit_;
+  std::optional<ExpertReader> uses_;  // over the transit slots, while experts are expected
   HostCachePolicy::Visit visit_;
   std::vector<ExpertAddress> addresses_;
 
-  std::mutex bounce_mutex_;  // guards the bounce slots, which only copy_out() uses
-  SlotArray bounce_;
+  std::mutex copy_mutex_;               // guards these, which only copy_out() uses
+  std::optional<ExpertReader> copies_;  // over the bounce slots
+  std::deque<ExpectedCopy> expected_;
 };
 
 }  // namespace moraine

@@ -9,7 +9,9 @@ namespace {
 
 // Transit and bounce slots beyond the first of each: enough reads in flight for any disk. They take at most a quarter
 // of the budget.
-constexpr uint64_t kMoreTransit = 31, kMoreBounce = 63, kLargestBounce = kMiB;
+constexpr uint64_t kMoreTransit = 31, kMoreBounce = 31;
+// Large experts need fewer bounce slots, since their ring only has to keep the disk busy.
+constexpr uint64_t kBounceBytes = 96 * kMiB, kLeastMoreBounce = 7;
 
 }  // namespace
 
@@ -18,17 +20,18 @@ HostCacheLayout::HostCacheLayout(std::span<const ExpertLayer> layers, uint64_t b
   for (size_t l = 0; l < layers.size(); ++l) {
     for (const ExpertLayer::Extent& extent : layers[l].extents(0)) {
       kept[l].each += matrix_room(extent.bytes);
-      bounce.each = std::clamp(matrix_room(extent.bytes), bounce.each, kLargestBounce);
     }
     transit.each = std::max(transit.each, kept[l].each);
     all += layers[l].shape.count * kept[l].each;
   }
   if (all == 0) return;
+  bounce.each = transit.each;
 
   uint64_t rest = budget - std::min(budget, transit.each + bounce.each);
-  const uint64_t wanted = kMoreTransit * transit.each + kMoreBounce * bounce.each, given = std::min(wanted, rest / 4);
+  const uint64_t more_bounce = std::clamp(kBounceBytes / bounce.each, kLeastMoreBounce, kMoreBounce);
+  const uint64_t wanted = kMoreTransit * transit.each + more_bounce * bounce.each, given = std::min(wanted, rest / 4);
   transit.count = 1 + kMoreTransit * given / wanted;
-  bounce.count = 1 + kMoreBounce * given / wanted;
+  bounce.count = 1 + more_bounce * given / wanted;
   rest = std::min(rest - given, all);
 
   // Each layer keeps the same share of its experts, and what rounding leaves gives the first layers one more.

@@ -27,7 +27,7 @@ struct HostCacheLayout {
 
   std::vector<Slots> kept;  // by layer: the cache proper
   Slots transit;            // for an expert of any layer that is read, computed and not kept
-  Slots bounce;             // for a piece of a matrix that is read and copied out
+  Slots bounce;             // likewise, for one that is read and copied out
 };
 
 }  // namespace moraine

@@ -33,6 +33,7 @@ class HostCachePolicy {
   void visit(std::span<const int32_t> routes, Visit& visit);
   void filled(Place place);
 
+  bool holds(int expert) const { return experts_[expert].slot != kNoSlot; }
   // Returns the expert's slot, which is not evicted until give_back(), or kNoSlot. A loan does not count as a use.
   int lend(int expert);
   void give_back(int slot) { --slots_[slot].loans; }

@@ -23,13 +23,14 @@ uint64_t HostStore::cached_expert_bytes(std::span<const ExpertLayer> layers, uin
 }
 
 HostStore::HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, uint64_t cache_bytes,
-                     const cpu::Topology* topology, KeptCopy* kept)
+                     const cpu::Topology* topology, KeptCopy* kept, const OmittedExperts& omitted)
     : mode_(mode), layers_(layers.begin(), layers.end()) {
   for (ExpertLayer& layer : layers_) {
     layer.shape = layer.table_with(extras_.emplace_back(layer.read_extras()).data());
   }
   if (is_copy(mode_)) {
-    copy_ = kept != nullptr && *kept ? *kept : std::make_shared<const ExpertCopy>(layers_, topology);
+    if (kept != nullptr && *kept && (*kept)->omitted() != omitted) kept->reset();
+    copy_ = kept != nullptr && *kept ? *kept : std::make_shared<const ExpertCopy>(layers_, topology, omitted);
     if (kept != nullptr) *kept = copy_;
     addresses_ = copy_->addresses();
   }
@@ -71,6 +72,18 @@ void HostStore::copy_out(int layer, std::span<const Copy> copies, int threads) {
     for (size_t m = 0; m < from.size(); ++m) matrices.push_back({copy.to[m], from[m], extents[m].bytes});
   }
   copy_all(matrices, threads);
+}
+
+void HostStore::expect_uses(std::span<const ExpertId> experts) {
+  if (cache_) cache_->expect_uses(experts);
+}
+
+void HostStore::expect_copies(std::span<const ExpertId> experts) {
+  if (cache_) cache_->expect_copies(experts);
+}
+
+void HostStore::expect_nothing() {
+  if (cache_) cache_->expect_nothing();
 }
 
 void HostStore::check_files() const {

@@ -55,9 +55,9 @@ class HostStore {
 
   // If `backend` refuses to pin, the mode becomes kUnpinned, and the log says why. Only kCached heeds `cache_bytes`. An
   // ExpertCopy is spread over NUMA nodes by `topology`. It is taken from `kept` if that has one, and is otherwise read
-  // and left there too.
+  // and left there too. It leaves out the experts `omitted`, which are never asked for.
   HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, uint64_t cache_bytes = 0,
-            const cpu::Topology* topology = nullptr, KeptCopy* kept = nullptr);
+            const cpu::Topology* topology = nullptr, KeptCopy* kept = nullptr, const OmittedExperts& omitted = {});
   ~HostStore();
 
   HostMode mode() const { return mode_; }
@@ -81,6 +81,12 @@ class HostStore {
     std::array<std::byte*, 3> to;
   };
   void copy_out(int layer, std::span<const Copy> copies, int threads = 1);
+
+  // Between steps, these say what a step is going to ask of with_experts() and of copy_out(), in order, so that a cache
+  // can read the files ahead. A wrong guess costs only time. expect_nothing() ends the reading.
+  void expect_uses(std::span<const ExpertId> experts);
+  void expect_copies(std::span<const ExpertId> experts);
+  void expect_nothing();
 
   // Throws if a model file has changed, so that an expert given out may have been wrong. An ExpertCopy no longer
   // depends on the files.

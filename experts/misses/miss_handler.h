@@ -22,11 +22,13 @@ class MissHandler {
   void answer(int layer, Rows reply, Rows x, Routes routes);
 
  private:
+  void run_everywhere(int layer, Rows reply, Rows x, Routes routes);
   void run_on_cpu(int layer, Rows reply, Rows x, Routes routes);
 
   std::span<const ExpertLayer> layers_;
   std::optional<HostStore>& store_;
   Recorder& recorder_;
+  int chunk_rows_;  // the most that a secondary GPU has room for
   std::optional<cpu::ExpertRunner> runner_;
   std::optional<SecondaryGpus> secondary_;
   ExpertCounts* counts_ = nullptr;

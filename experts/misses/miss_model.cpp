@@ -9,6 +9,7 @@ namespace {
 constexpr double kCopyRate = 6e9;         // bytes a second, for one thread
 constexpr double kCopyPasses = 3;         // a ring's passes over RAM: the copy reads and writes, and then PCIe reads
 constexpr double kFetchEfficiency = 0.9;  // of a kernel's reads, against the copy engine's
+constexpr double kGain = 1.0 / 16;        // of each layer's sample, in an Estimate
 
 double weights_a_byte(const ExpertLayer& layer) {
   return layer.expert_products() / static_cast<double>(layer.expert_bytes());
@@ -57,7 +58,7 @@ MissModel::Prices MissModel::price(const Load& load) const {
           .send = bytes / send_rate_,
           .idle_send = bytes / idle_send_rate_,
           .disk = bytes * paces_.disk_seconds,
-          .dense = load.rows * paces_.dense_products / paces_.device_products,
+          .dense = load.rows * (paces_.dense_products + load.keys * paces_.key_products) / paces_.device_products,
           .mail = 2.0 * sizeof(float) * load.rows * load.layer.shape.width / paces_.link};
 }
 
@@ -90,12 +91,10 @@ MissModel::Stream MissModel::best_stream(const Load& load) const {
   return is_clearly_faster(best.seconds, whole.seconds) ? best : whole;
 }
 
-// An exponential moving average. A sample counts as at most twice or half the estimate, so a preempted thread hardly
-// moves it.
-void MissModel::Estimate::observe(double sample) {
-  if (sample <= 0) return;  // Another estimate, which was subtracted, is too high.
-  value *= 1 + (std::clamp(sample / value, 0.5, 2.0) - 1) / 16;
-  value = std::clamp(value, planned / 64, planned * 1024);
+uint64_t MissModel::bytes_ahead(const Load& load, int streamed) const {
+  const Prices p = price(load);
+  const double late = streamed * p.send - load.layer.shape.count * p.touched * p.device;
+  return static_cast<uint64_t>(std::clamp(late, 0.0, p.dense) * send_rate_);
 }
 
 // One timing cannot give both of the CPU's costs. It updates the one that probably dominates, and takes the other as
@@ -103,17 +102,18 @@ void MissModel::Estimate::observe(double sample) {
 void MissModel::observe_cpu(uint64_t expert_bytes, int experts, int uses, double seconds) {
   const double per_byte = seconds / static_cast<double>(expert_bytes);
   if (uses <= 2 * experts) {
-    cpu_.observe((per_byte - cpu_token_.value * (uses - experts)) / experts);
+    cpu_.observe((per_byte - cpu_token_.value * (uses - experts)) / experts, kGain);
   } else {
-    cpu_token_.observe((per_byte - cpu_.value * experts) / (uses - experts));
+    cpu_token_.observe((per_byte - cpu_.value * experts) / (uses - experts), kGain);
   }
 }
 
-void MissModel::observe_fetch(uint64_t bytes, double seconds) { fetch_.observe(seconds / static_cast<double>(bytes)); }
+void MissModel::observe_fetch(uint64_t bytes, double seconds) {
+  fetch_.observe(seconds / static_cast<double>(bytes), kGain);
+}
 
 void MissModel::relax() {
-  for (Estimate* estimate : {&fetch_, &cpu_, &cpu_token_})
-    estimate->value *= std::pow(estimate->planned / estimate->value, 1.0 / 256);
+  for (Estimate* estimate : {&fetch_, &cpu_, &cpu_token_}) estimate->relax();
 }
 
 }  // namespace moraine

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/estimate.h"
 #include "core/ops/expert_dispatch.h"
 #include "experts/expert_layer.h"
 
@@ -14,6 +15,7 @@ struct ExpertPaces {
   double device_start = 0;     // seconds that the GPU's expert kernels take however little they do
   double disk_seconds = 0;     // for each byte of experts that the host needs, on average
   double dense_products = 0;   // multiply-adds for each token, from one layer's experts to the next's
+  double key_products = 0;     // what a layer's attention adds to those for each key that a token sees
 };
 
 // The cost model for *misses*, the routed experts that no GPU caches. A miss can be computed on the CPU, or on the GPU
@@ -31,7 +33,8 @@ class MissModel {
     const ExpertLayer& layer;
     int rows;
     int per_token;
-    int absent;  // experts that only the host has
+    int absent;       // experts that only the host has
+    double keys = 0;  // that a row attends to, on average
   };
   struct Stream {
     int count;  // experts sent ahead of routing; the CPU takes the others
@@ -52,23 +55,18 @@ class MissModel {
   // `fetchable` experts once it has routed. best_stream() is for streaming, and also picks how many experts to stream.
   double dispatched_seconds(const Load& load, int fetchable) const;
   Stream best_stream(const Load& load) const;
+  // The bytes of a layer's `streamed` experts that have to arrive during its attention, for PCIe never to be idle while
+  // the GPU will yet wait for it.
+  uint64_t bytes_ahead(const Load& load, int streamed) const;
 
   void observe_cpu(uint64_t expert_bytes, int experts, int uses, double seconds);
   void observe_fetch(uint64_t bytes, double seconds);
-  // Call it once a step. A way that is priced out is never measured again, so every estimate drifts back to the plan's.
+  // Call it once a step. See Estimate.
   void relax();
 
  private:
   struct Prices;
   Prices price(const Load& load) const;
-
-  struct Estimate {
-    explicit Estimate(double expected) : planned(expected), value(expected) {}
-    void observe(double sample);
-
-    double planned;
-    double value;
-  };
 
   ExpertPaces paces_;
   double send_rate_;

@@ -30,6 +30,7 @@ CachePolicy::CachePolicy(const std::vector<Layer>& layers, int experts_per_token
     popularity.resize(layers[l].experts);
     State& state = layers_.emplace_back(State{layers[l].expert_bytes, std::vector<int>(layers[l].experts),
                                               std::vector<uint8_t>(layers[l].experts), popularity});
+    state.fixed = layers[l].fixed;
     std::iota(state.occupants.begin(), state.occupants.end(), 0);
     std::ranges::sort(state.occupants, {}, [&](int expert) { return std::pair(-popularity[expert], expert); });
     state.occupants.resize(layers[l].slots);
@@ -90,17 +91,18 @@ float CachePolicy::slope() const {
 // Pairs the hottest absent experts with the coldest slots.
 void CachePolicy::collect_offers(int layer, float least_lead, std::vector<Offer>& offers) const {
   const State& state = layers_[layer];
-  if (state.occupants.empty()) return;
+  const std::span<const int> movable = std::span(state.occupants).subspan(state.fixed);
+  if (movable.empty()) return;
   const auto score = [&](int expert) { return expert == kEmpty ? -INFINITY : state.scores[expert]; };
-  const float coldest = score(std::ranges::min(state.occupants, {}, score));
+  const float coldest = score(std::ranges::min(movable, {}, score));
   std::vector<int> wanted;
   for (int expert = 0; expert < std::ssize(state.scores); ++expert) {
     if (state.scores[expert] - coldest > least_lead && state.cached[expert] == 0) wanted.push_back(expert);
   }
   if (wanted.empty()) return;
   std::ranges::sort(wanted, std::greater(), score);
-  std::vector<int> slots(state.occupants.size());
-  std::iota(slots.begin(), slots.end(), 0);
+  std::vector<int> slots(movable.size());
+  std::iota(slots.begin(), slots.end(), state.fixed);
   const ptrdiff_t pairs = std::min(std::ssize(wanted), std::ssize(slots));
   std::ranges::partial_sort(slots, slots.begin() + pairs, {}, [&](int slot) { return score(state.occupants[slot]); });
   for (ptrdiff_t i = 0; i < pairs; ++i) {

@@ -24,6 +24,7 @@ class CachePolicy {
     int experts;
     int slots;
     uint64_t expert_bytes;
+    int fixed = 0;  // so many of the first slots keep the experts that they start with
   };
   struct Move {
     int layer;
@@ -62,6 +63,7 @@ class CachePolicy {
     float tokens = 0;             // the tokens observed, faded as the scores are
     float covariance = 0;         // this and `variance` are faded sums for slope()
     float variance = 0;
+    int fixed = 0;
   };
   struct Offer {
     float lead;

@@ -20,10 +20,10 @@ size_t count_experts(std::span<const ExpertLayer> layers) {
 }
 
 CachePolicy make_policy(std::span<const ExpertLayer> layers, const std::vector<ExpertCache::Gpu>& gpus,
-                        int experts_per_token, const std::filesystem::path& hot_set) {
+                        int experts_per_token, const std::filesystem::path& hot_set, std::span<const int> fixed) {
   std::vector<CachePolicy::Layer> sizes;
   for (size_t l = 0; l < layers.size(); ++l) {
-    sizes.push_back({layers[l].shape.count, 0, layers[l].expert_bytes()});
+    sizes.push_back({layers[l].shape.count, 0, layers[l].expert_bytes(), fixed.empty() ? 0 : fixed[l]});
     for (const ExpertCache::Gpu& gpu : gpus) sizes[l].slots += gpu.slots[l];
   }
   return {sizes, experts_per_token, read_hot_set(hot_set, sizes)};
@@ -36,10 +36,11 @@ uint64_t ExpertCache::home_bytes(std::span<const ExpertLayer> layers) {
 }
 
 ExpertCache::ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, int experts_per_token,
-                         std::filesystem::path hot_set)
+                         std::filesystem::path hot_set, std::vector<int> fixed)
     : layers_(layers),
       hot_set_(std::move(hot_set)),
-      policy_(make_policy(layers, gpus, experts_per_token, hot_set_)),
+      fixed_(std::move(fixed)),
+      policy_(make_policy(layers, gpus, experts_per_token, hot_set_, fixed_)),
       host_memory_(gpus.front().backend->allocate_mapped(home_bytes(layers))),
       device_memory_(gpus.front().backend->allocate(home_bytes(layers))),
       homes_(reinterpret_cast<int32_t*>(host_memory_.get())),
@@ -62,11 +63,20 @@ ExpertCache::~ExpertCache() {
   remember();
 }
 
+OmittedExperts ExpertCache::fixed_experts() const {
+  OmittedExperts experts;
+  for (int l = 0; l < std::ssize(fixed_); ++l) {
+    const std::span<const int> own = policy_.occupants(l).first(fixed_[l]);
+    std::ranges::sort(experts.emplace_back(own.begin(), own.end()));
+  }
+  return experts;
+}
+
 void ExpertCache::fill(HostStore* store) {
   for (int index = 0; index < std::ssize(gpus_); ++index) {
     Holder& gpu = gpus_[index];
     if (store != nullptr) gpu.sender.emplace(layers_, *store, *gpu.backend);
-    fill(gpu, index, store != nullptr && is_copy(store->mode()));
+    fill(gpu, index, store != nullptr && is_copy(store->mode()) && fixed_.empty());
   }
 }
 
@@ -117,6 +127,33 @@ void ExpertCache::begin_step(std::optional<uint64_t> budget) {
   Backend& first = *gpus_.front().backend;
   first.upload(device_homes_, homes_, sizeof(int32_t) * (numbers_ - homes_));
   if (!moves_.empty()) first.side().follow();  // Else the table's upload could land later, and undo a newcomer's home.
+}
+
+// A layer whose experts are all there has no way to the host's, and fixed experts have no copy to come back from.
+std::span<std::byte> ExpertCache::lend(uint64_t least, uint64_t wanted, uint64_t most) {
+  MORAINE_CHECK(moves_.empty(), "slots are lent while {} experts are on their way", moves_.size());
+  Holder& gpu = gpus_.front();
+  auto first = static_cast<int>(layers_.size());
+  uint64_t bytes = 0;
+  for (; first > 0 && fixed_.empty() && bytes < wanted; --first) {
+    const ExpertLayer& layer = layers_[first - 1];
+    const uint64_t more = gpu.counts[first - 1] * layer.expert_bytes();
+    if (bytes + more > most || gpu.counts[first - 1] == layer.shape.count) break;
+    bytes += more;
+  }
+  if (bytes < least || bytes == 0) return {};
+  gpu.backend->synchronize();  // An upload of the table may still be reading it.
+  for (int l = first; l < std::ssize(layers_); ++l) {
+    for (int slot = 0; slot < gpu.counts[l]; ++slot) {
+      const int expert = policy_.occupants(l)[slot];
+      if (expert == CachePolicy::kEmpty) continue;
+      set_home(l, expert, {});
+      moves_.push_back({l, expert, slot, CachePolicy::kEmpty});
+    }
+  }
+  state_ = Moves::kChosen;
+  gpu.backend->upload(device_homes_, homes_, sizeof(int32_t) * (numbers_ - homes_));
+  return {gpu.slots.slots(first).starts[0], bytes};
 }
 
 uint64_t ExpertCache::bytes_to_send() const {

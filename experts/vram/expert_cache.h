@@ -31,11 +31,13 @@ class ExpertCache {
   // The bytes of the table of homes, which it takes once on the primary GPU and once in pinned RAM.
   static uint64_t home_bytes(std::span<const ExpertLayer> layers);
 
-  // Takes the VRAM. `hot_set` names the file that remembers what is popular.
+  // Takes the VRAM. `hot_set` names the file that remembers what is popular. `fixed` is as in ExpertPlacement.
   ExpertCache(std::span<const ExpertLayer> layers, const std::vector<Gpu>& gpus, int experts_per_token,
-              std::filesystem::path hot_set);
+              std::filesystem::path hot_set, std::vector<int> fixed = {});
   ~ExpertCache();
 
+  // The experts that never leave their slots. They are the most popular.
+  OmittedExperts fixed_experts() const;
   // Brings in the first experts, before any step. Without a `store` the GPUs hold every expert.
   void fill(HostStore* store);
 
@@ -55,6 +57,10 @@ class ExpertCache {
   // Call it before a step is enqueued. With a `budget` of bytes it picks new experts, unless the last ones are still
   // being uploaded. With no budget it waits for those uploads.
   void begin_step(std::optional<uint64_t> budget);
+  // After begin_step() without a budget: empties the primary GPU's slots of the last layers, and lends their memory to
+  // this step. It takes whole layers until it has `wanted` bytes, and nothing unless that gives from `least` to `most`.
+  // send() brings their experts back, once the side queue has been told to follow the memory's last use.
+  std::span<std::byte> lend(uint64_t least, uint64_t wanted, uint64_t most);
   // The bytes that send() will upload to the primary GPU.
   uint64_t bytes_to_send() const;
   // Starts the uploads, once the step has been launched. Returns how many experts it sent.
@@ -83,6 +89,7 @@ class ExpertCache {
 
   std::span<const ExpertLayer> layers_;
   std::filesystem::path hot_set_;
+  std::vector<int> fixed_;
   CachePolicy policy_;  // it numbers a layer's slots through the GPUs, the primary one's first
   std::vector<Holder> gpus_;
   bool adapts_ = false;

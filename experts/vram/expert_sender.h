@@ -17,6 +17,8 @@ class ExpertSender {
   // into it, and the call may wait for earlier uploads.
   void send(int layer, std::span<const int> experts, const ExpertSlots& slots, int first_slot, int threads = 1);
 
+  // Whether send() only queues copies, and never waits.
+  bool is_direct() const { return store_->mode() == HostMode::kPinned; }
   // What the caller of send() waits for, as the Recorder names it.
   Activity feeding() const {
     return store_->mode() == HostMode::kCached ? Activity::kExpertDisk : Activity::kAwaitLink;

@@ -28,7 +28,7 @@ std::vector<int> share_slots(std::span<const ExpertLayer> layers, uint64_t budge
 
 uint64_t slot_bytes(std::span<const ExpertLayer> layers, std::span<const int> counts) {
   uint64_t total = 0;
-  for (size_t l = 0; l < layers.size(); ++l) total += counts[l] * layers[l].expert_bytes();
+  for (size_t l = 0; l < counts.size(); ++l) total += counts[l] * layers[l].expert_bytes();
   return total;
 }
 
@@ -61,8 +61,10 @@ GpuSlots::GpuSlots(std::span<const ExpertLayer> layers, std::span<const int> cou
     : layers_(layers), backend_(&backend), memory_(backend.allocate(table_bytes(layers) + slot_bytes(layers, counts))) {
   Carver carver(memory_.get(), ExpertSlots::kAlignment);
   for (size_t l = 0; l < layers.size(); ++l) {
+    slots_.push_back(lay_out_slots(layers[l], counts[l], carver.take<std::byte>(counts[l] * layers[l].expert_bytes())));
+  }
+  for (size_t l = 0; l < layers.size(); ++l) {
     const int count = counts[l];
-    slots_.push_back(lay_out_slots(layers[l], count, carver.take<std::byte>(count * layers[l].expert_bytes())));
     std::vector<ExpertAddress> addresses(layers[l].shape.count);
     for (int slot = 0; slot < count; ++slot) addresses[slot] = slots_[l].at(slot);
     auto* on_device = carver.take<ExpertAddress>(addresses.size());

@@ -19,7 +19,7 @@ uint64_t largest_expert(std::span<const ExpertLayer> layers);
 // `count` slots in the count * layer.expert_bytes() bytes at `memory`.
 ExpertSlots lay_out_slots(const ExpertLayer& layer, int count, std::byte* memory);
 
-// One GPU's room for experts: counts[l] slots for layer l.
+// One GPU's room for experts: counts[l] slots for layer l. Each layer's follow those of the one before in memory.
 class GpuSlots {
  public:
   // The most device memory that it takes beyond slot_bytes(), for addresses, biases and scales.

@@ -51,6 +51,7 @@ struct Config {
     Size memory;
     std::optional<double> link;  // bytes a second
     std::string graphs = "auto";
+    std::string kernels = "auto";
     bool is_emulated() const { return devices && !devices->empty() && devices->front() == kEmulated; }
     bool operator==(const Gpu&) const = default;
   } gpu;

@@ -215,6 +215,8 @@ std::vector<ConfigKey> config_keys(Config& config) {
       {"gpu.graphs", "auto",
        R"(CUDA graphs for decoding: "auto", "no-overlap" to run their kernels in turn, or "off".)",
        choice(gpu.graphs, {"auto", "no-overlap", "off"})},
+      {"gpu.kernels", "auto", R"(CUDA kernels: "auto", or "plain" for no fused launches and no int8 tensor cores.)",
+       choice(gpu.kernels, {"auto", "plain"})},
 
       {"cpu.threads", "auto", "Threads that compute.", count(cpu.threads, 4096)},
       {"cpu.isa", "auto", R"(The kernels' instruction set: "auto", "portable", "avx2", "avx512" or "amx".)",

@@ -30,6 +30,8 @@ TEST(Footprint, ThePlannersBoundCoversTheWorkspace) {
                     .indexer_count = up_to(IndexerTopK::kMaxCount)};
     limits.sequences = up_to(std::min(limits.rows, 256));
     limits.input_cols = std::max({limits.width, limits.expert_hidden, 8 * up_to(8192)});
+    limits.pass_rows = trial % 3 == 0 ? up_to(1 << 16) : 0;
+    limits.head_inputs = trial % 5 < 2 ? limits.heads * limits.head_size : 0;
     limits.indexer_keys = trial % 2 == 0 ? limits.context : 0;
     ASSERT_LE(gpu->workspace_bytes(limits), cuda::workspace_bound(limits)) << "trial " << trial;
   }

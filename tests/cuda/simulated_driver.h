@@ -14,7 +14,7 @@ class SimulatedDriver : public testing::Test {
  protected:
   void SetUp() override {
     if (!std::filesystem::exists(simulated_module())) GTEST_SKIP() << "the simulator is not in this build";
-    for (const char* name : {"CUDA_VISIBLE_DEVICES", "MORAINE_CUDA_OVERLAP"}) set(name, nullptr);
+    for (const char* name : {"CUDA_VISIBLE_DEVICES", "MORAINE_CUDA_OVERLAP", "MORAINE_CUDA_INT8"}) set(name, nullptr);
   }
   void TearDown() override {
     for (const char* name : changed_) unsetenv(name);

@@ -21,7 +21,7 @@ reading_modes = pytest.mark.parametrize("mode", ["mmap", "cached"])
 
 def settings(device, mode):
     keys = [f"gpu.devices={DEVICES[device]}", MODES[mode], "cpu.threads=1"]
-    return [f"--set={key}" for key in keys + ["experts.vram=256KiB"] * (device != "cpu")]
+    return [f"--set={key}" for key in keys + ["experts.vram=64KiB"] * (device != "cpu")]
 
 
 def empty(path):

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from answers import answer, assert_equal, prompt_of
-from harness import DEVICES, MODELS, require_device, wait_for
+from harness import DEVICES, MODELS, fixture_file, require_device, wait_for
 from model_copy import Copy
 
 MOE = MODELS / "qwen3moe-kquants.gguf"
@@ -81,7 +81,8 @@ def test_the_parts_add_up_to_the_wall_time(profile, moraine_binary, device, sett
         )
         open_ends.append(event["ts"] + event["dur"])
     assert set(ends) == {event["tid"] for event in found.slices("thread_name")}
-    assert len(found.slices("layer 0")) == len(found.slices("model")) > 64
+    in_a_pass = device != "cpu"  # There a layer's attention and its experts are a slice each.
+    assert len(found.slices("layer 0")) - in_a_pass == len(found.slices("model")) > 64
     assert len(found.slices("attention")) >= len(found.slices("model"))
 
 
@@ -111,12 +112,18 @@ def test_a_missing_expert_cache_is_named(profile, heavy):
 
 @pytest.mark.parametrize("vram", ["128KiB", "0"])
 def test_a_slow_link_is_named_and_gets_the_time_that_its_bytes_take(profile, vram):
+    """This model's attention depends on its keys' distances, so the CPU cannot take any of it."""
     found = profile(
-        MODELS / "llama.gguf", EMULATED, "gpu.link=20MB/s", f"kv.vram={vram}", "--prompt=400", "--generate=8"
+        fixture_file("inkling2_loop"),
+        EMULATED,
+        "gpu.link=20MB/s",
+        f"kv.vram={vram}",
+        "--prompt=400",
+        "--generate=8",
     )
     assert found.summary["bottleneck"].startswith("the link to the GPU")
     link = found.summary["decode"]["buses"]["link"]
-    assert link["bytes"] > 8 * 280 * 1024
+    assert link["bytes"] > 8 * 200 * 1024
     assert link["gbs"] <= 0.02
     assert found.summary["decode"]["shares_ms"]["link_kv"] >= 0.9 * link["bytes"] / 20e3
     assert "kv.vram=auto" in found.advice

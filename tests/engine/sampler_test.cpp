@@ -17,7 +17,7 @@ using testing::FloatEq;
 
 std::vector<float> adjusted(Sampling settings, size_t prompt_tokens, const std::vector<TokenId>& sequence) {
   std::vector<float> logits = {4, -4, 2, 1};
-  Sampler(std::move(settings), prompt_tokens).choose(logits, sequence);
+  Sampler(std::move(settings), prompt_tokens).choose(logits, sequence, {});
   return logits;
 }
 
@@ -34,7 +34,7 @@ TEST(SamplerTest, BiasDecidesAGreedyChoice) {
   std::vector<float> logits = {4, -4, 2};
   Sampler sampler({.temperature = 0, .logit_bias = {{1, 100}}}, 1);
   EXPECT_TRUE(sampler.adjusts_logits());
-  EXPECT_EQ(sampler.choose(logits, std::vector{0}), 1);
+  EXPECT_EQ(sampler.choose(logits, std::vector{0}, {}), 1);
 }
 
 TEST(SamplerTest, ASeedFixesEachDrawAndDrawsDiffer) {
@@ -53,14 +53,14 @@ std::vector<float> logits_of(std::vector<float> probabilities) {
 }
 
 // The tokens that 500 draws give.
-std::set<TokenId> drawn(Sampling settings, const std::vector<float>& row) {
+std::set<TokenId> drawn(Sampling settings, const std::vector<float>& row, Sampler::Restrictions restrictions = {}) {
   std::set<TokenId> tokens;
   for (uint64_t seed = 0; seed < 500; ++seed) {
     settings.seed = seed;
     Sampler sampler(settings, 1);
-    EXPECT_TRUE(sampler.adjusts_logits());
+    EXPECT_TRUE(sampler.adjusts_logits() || sampler.needs_host());
     std::vector<float> logits = row;
-    tokens.insert(sampler.choose(logits, std::vector{0}));
+    tokens.insert(sampler.choose(logits, std::vector{0}, restrictions));
   }
   return tokens;
 }
@@ -68,8 +68,10 @@ std::set<TokenId> drawn(Sampling settings, const std::vector<float>& row) {
 TEST(SamplerTest, BansGiveWayOnlyWhenNoTokenWouldBeLeft) {
   EXPECT_THAT(drawn({.banned_tokens = {0}}, {0, 0, 0}), ElementsAre(1, 2));
   EXPECT_THAT(drawn({.banned_tokens = {0}, .allowed_tokens = {0, 2}}, {0, 0, 0}), ElementsAre(2));
-  EXPECT_THAT(drawn({.banned_tokens = {1}}, {-INFINITY, 0, -INFINITY}), ElementsAre(1));
-  EXPECT_THAT(drawn({.allowed_tokens = {2}}, {-INFINITY, 0, -INFINITY}), ElementsAre(1));
+  const std::array<uint64_t, 1> second = {0b010};
+  EXPECT_THAT(drawn({.banned_tokens = {1}}, {0, 0, 0}, {second}), ElementsAre(1));
+  EXPECT_THAT(drawn({.allowed_tokens = {2}}, {0, 0, 0}, {second}), ElementsAre(1));
+  EXPECT_THAT(drawn({.banned_tokens = {0, 1, 2}}, {0, 0, 0}), ElementsAre(0, 1, 2));
 }
 
 // The entropy is 1.28, and the surprises are 0.92, 1.20, 1.61 and 2.30.
@@ -105,7 +107,7 @@ TEST(SamplerTest, TheHostsCutsAgreeWithADraws) {
     // An XTC threshold above a half removes nothing, and still takes the host's path.
     Sampler sampler({.temperature = 1.5, .top_k = 50, .top_p = 0.8, .min_p = 0.1, .seed = seed, .xtc = {1, 0.9}}, 1);
     const TokenId expected = draw_token(logits, sampler.next_draw(std::vector{0}));
-    EXPECT_EQ(sampler.choose(logits, std::vector{0}), expected);
+    EXPECT_EQ(sampler.choose(logits, std::vector{0}, {}), expected);
   }
 }
 
@@ -133,7 +135,7 @@ TEST(SamplerTest, MirostatHoldsTheMeanSurpriseAtItsTarget) {
       double bits = 0;
       while (sequence.size() <= kTokens) {
         std::vector<float> logits = zipf(500, 1.1);
-        sequence.push_back(sampler.choose(logits, sequence));
+        sequence.push_back(sampler.choose(logits, sequence, {}));
         bits -= Logprobs(logits).of(sequence.back()).logprob / std::log(2.0);
       }
       // The errors sum to the change in mu over eta, and mu moves by a few bits.
@@ -149,7 +151,7 @@ std::vector<float> dry_penalties(std::string_view text, const Sampling::Dry& set
   for (const char letter : text) sequence.push_back(static_cast<TokenId>(kLetters.find(letter)));
   std::vector<float> logits(kLetters.size());
   Sampler sampler({.dry = settings}, sequence.size(), [&](TokenId token) { return kLetters.substr(token, 1); });
-  sampler.choose(logits, sequence);
+  sampler.choose(logits, sequence, {});
   for (float& logit : logits) logit = -logit;
   return logits;
 }

@@ -183,6 +183,7 @@ struct AttendOptions {
   int selected = 0;
   bool by_head = false;
   int extent = 0;  // of the biases by distance
+  bool is_always_dense = false;
 };
 
 class Attend : public OpTest {
@@ -248,7 +249,8 @@ class Attend : public OpTest {
                         lists.empty() ? nullptr : on_lists.data(),
                         options.selected,
                         options.by_head,
-                        biases.empty() ? Rows{} : on_biases.rows(heads * options.extent)};
+                        biases.empty() ? Rows{} : on_biases.rows(heads * options.extent),
+                        options.is_always_dense};
     const BlockTable table = cache.upload(backend());
     issue(step, [&] {
       for (size_t i = 1; i < bounds.size(); ++i, attention.sinks = nullptr) {
@@ -259,7 +261,12 @@ class Attend : public OpTest {
 
     const std::vector<float> stored = cache.widen(cache.halves);
     const auto [begin, end] = std::ranges::minmax(bounds);
-    const double score_error = 256 * kFloatRounding * options.spread;
+    // Where the CPU may take shorts, a key's part of length sqrt(size) is scaled to 32,700, and a query's to at least
+    // as much. A weight's step is at most its chunk's sum over 32,700, and it errs by half a step for each of 64 values
+    // of up to 6.
+    const double short_step = options.is_always_dense && backend().info().kind != DeviceKind::kCuda ? 1.0 / 32700 : 0;
+    const double value_step = short_step * 1.5 * std::sqrt(size);  // A length may be half as much again.
+    const double score_error = (256 * kFloatRounding + kSigmas * value_step / std::sqrt(6)) * options.spread;
     std::vector<Near> expected(step.rows() * heads * value_size);
     std::vector<Near> expected_sums;
     for (int query = 0; query < step.rows() * heads; ++query) {
@@ -285,7 +292,8 @@ class Attend : public OpTest {
           expected[query * value_size + i].value += weight * value[i];
           // The last term is for weights that f16 holds as subnormals.
           expected[query * value_size + i].tolerance +=
-              std::abs(value[i]) * (weight * (kHalfRounding + 2 * score_error) + 0x1p-25);
+              std::abs(value[i]) * (weight * (kHalfRounding + 2 * score_error) + 0x1p-25) +
+              weight * (value_step / 2 + short_step * 64 * 3);
         }
       }
     }
@@ -397,6 +405,17 @@ TEST_P(Attend, The128HeadsOfDeepSeekV3) {
   for (const DType type : {DType::kF16, kQ8}) {
     check(replayed_step({330, -1}), 128, latent_layout(64, 576, 512, type), {0, 8192});
     check(eager_step({{0, 3, 30, 0}}), 128, latent_layout(16, 576, 512, type), {0, 16, 48});
+  }
+}
+
+TEST_P(Attend, ALatentCacheThatIsNeverReadThroughAList) {
+  const AttendOptions dense{.is_always_dense = true};
+  for (const DType type : {DType::kF16, kQ8}) {
+    check(replayed_step({330, -1, 0}), 20, latent_layout(64, 576, 512, type), {0, 8192}, dense);
+    check(eager_step({{0, 35, 50, 0}}), 3, latent_layout(64, 96, 64, type), {0, 64, 128}, dense);
+  }
+  for (const auto& [size, values] : {std::pair{16, 8}, {128, 128}, {136, 72}}) {
+    check(eager_step({{0, 19, 0, 1}, {0, 1, 290, 0}}), 5, latent_layout(128, size, values), {0, 384}, dense);
   }
 }
 

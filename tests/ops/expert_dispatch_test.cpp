@@ -29,9 +29,10 @@ class Dispatching : public OpTest {
     return static_cast<std::byte>(expert * 3 + part + at / 16);
   }
 
-  // `settings` gives count, piece, streamed and fading. Checks the cached addresses and what was fetched.
+  // `settings` gives count, piece and fading. `streamed` experts get the staging memory's ranks in turn.
+  // Checks the cached addresses and what was fetched.
   Result run(ExpertDispatch settings, const std::vector<int32_t>& picks, std::optional<MissCosts> costs,
-             bool copies = false) {
+             bool copies = false, const std::vector<int>& streamed = {}) {
     ExpertDispatch dispatch = settings;
     std::vector<int32_t> homes(dispatch.count);
     for (int expert = 0; expert < dispatch.count; ++expert) homes[expert] = home(expert);
@@ -51,6 +52,10 @@ class Dispatching : public OpTest {
     const Array fetches = on_device(std::vector<int32_t>(dispatch.count));
     const Array heat = poisoned(dispatch.count);
     const Array report = on_device<DispatchReport>({{9, 9, 9, 9, ~0ULL}});
+    std::vector<ExpertAddress> arrivals(dispatch.count);
+    for (int rank = 0; const int expert : streamed) arrivals[expert] = dispatch.staged(rank++);
+    const Array on_arrivals = on_device(arrivals);
+    dispatch.streamed = streamed.empty() ? nullptr : on_arrivals.data();
     dispatch.homes = on_homes.data();
     dispatch.costs = costs ? on_costs.data() : nullptr;
     dispatch.addresses = addresses.data();
@@ -126,8 +131,8 @@ TEST_P(Dispatching, CostsAndRoomBoundTheLinksShare) {
   EXPECT_THAT(fetches(4, std::nullopt), ElementsAre());
 }
 
-TEST_P(Dispatching, StreamedExpertsFillThePiecesInTurn) {
-  const Result result = run({.count = 12, .piece = 2, .streamed = 5}, kPicks, std::nullopt);
+TEST_P(Dispatching, StreamedExpertsAreFoundWhereTheHostPutsThem) {
+  const Result result = run({.count = 12, .piece = 2}, kPicks, std::nullopt, false, {2, 3, 6, 7, 10});
   EXPECT_THAT(result.ranks, ElementsAre(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 0, -1));
   EXPECT_EQ(result.report.linked, 8);
   EXPECT_EQ(result.report.fetches, 0);

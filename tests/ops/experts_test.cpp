@@ -279,7 +279,7 @@ class Experts : public OpTest {
   Biases biases = Biases::kNone;
   bool scaled = false;
 };
-MORAINE_OP_SUITE(Experts);
+MORAINE_PRODUCT_SUITE(Experts);
 
 TEST_P(Experts, EveryFormat) {
   for (const DTypeInfo& format : kDTypes) {
@@ -306,6 +306,32 @@ TEST_P(Experts, ManyExpertsAndRoutes) {
 
 TEST_P(Experts, HundredsOfTokensShareAnExpert) {
   check({nullptr, 3, 96, 32, DType::kQ8_0, DType::kQ8_0, DType::kQ4_0}, 300, 3);
+}
+
+// In the smaller workspaces, a GPU's window has fewer pairs than there are tokens, and then more.
+TEST_P(Experts, APassThatIsFarLongerThanAChunk) {
+  open({.rows = 16,
+        .sequences = 1,
+        .context = 16,
+        .input_cols = 96,
+        .width = 96,
+        .experts = 7,
+        .experts_per_token = 3,
+        .expert_hidden = 64,
+        .pass_rows = 400});
+  check({nullptr, 7, 96, 64, DType::kQ8_0, DType::kQ4_0, DType::kQ8_0}, 400, 3);
+  if (backend().info().kind != DeviceKind::kCuda) return;  // Only a GPU fits its windows to the room that it finds.
+  for (const int room : {20, 70}) {
+    open({.rows = room,
+          .sequences = 1,
+          .context = 16,
+          .input_cols = 96,
+          .width = 96,
+          .experts = 7,
+          .experts_per_token = 3,
+          .expert_hidden = 64});
+    check({nullptr, 7, 96, 64, DType::kQ8_0, DType::kQ4_0, DType::kQ8_0}, 170, 3);
+  }
 }
 
 TEST_P(Experts, HiddenValuesFarOutsideTheRangeOfF16) {

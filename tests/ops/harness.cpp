@@ -19,7 +19,7 @@ constexpr std::byte kGuard{0xff};
 }  // namespace
 
 void PrintTo(Device device, std::ostream* out) {
-  *out << std::array{"cpu", "emulated", "simulated", "cuda"}[static_cast<size_t>(device)];
+  *out << std::array{"cpu", "emulated", "simulated", "cuda", "simulated", "cuda"}[static_cast<size_t>(device)];
 }
 
 testing::AssertionResult all_near(const std::vector<float>& actual, const std::vector<Near>& expected) {
@@ -53,10 +53,11 @@ void Guarded::read(void* host) const {
 }
 
 void OpTest::SetUp() {
-  if (GetParam() == Device::kSimulated && !std::filesystem::exists(simulated_module())) {
+  const bool is_simulated = GetParam() == Device::kSimulated || GetParam() == Device::kSimulatedInt8;
+  if (is_simulated && !std::filesystem::exists(simulated_module())) {
     GTEST_SKIP() << "the simulator is not in this build";
   }
-  if (GetParam() != Device::kCuda) return open(kLimits);
+  if (GetParam() != Device::kCuda && GetParam() != Device::kCudaInt8) return open(kLimits);
 
   std::string obstacle = "there is no NVIDIA GPU";
   try {
@@ -85,10 +86,12 @@ void OpTest::open(const OpLimits& limits) {
       backend_ = cpu::make_emulated_backend(cpu::select_kernels("auto"), {.memory = kGiB});
       break;
     case Device::kSimulated:
-      backend_ = open_cuda_backend(0, simulated_module());
+    case Device::kSimulatedInt8:
+      backend_ = open_cuda_backend(0, simulated_module(), {.int8 = GetParam() == Device::kSimulatedInt8});
       break;
     case Device::kCuda:
-      backend_ = open_cuda_backend(0);
+    case Device::kCudaInt8:
+      backend_ = open_cuda_backend(0, CudaOptions{.int8 = GetParam() == Device::kCudaInt8});
       break;
   }
   backend_->reserve(limits);

@@ -11,7 +11,8 @@
 // Each test of an op runs on every back end, against a reference in double precision.
 namespace moraine::test {
 
-enum class Device { kCpu, kEmulated, kSimulated, kCuda };
+// The last two multiply many rows in int8, and the two before them in f16.
+enum class Device { kCpu, kEmulated, kSimulated, kCuda, kSimulatedInt8, kCudaInt8 };
 void PrintTo(Device device, std::ostream* out);
 
 // The relative error of one rounding.
@@ -146,4 +147,9 @@ double dot(std::span<const float> a, std::span<const float> b);
 #define MORAINE_OP_SUITE(Suite)                                                                                 \
   INSTANTIATE_TEST_SUITE_P(On, Suite,                                                                           \
                            testing::Values(Device::kCpu, Device::kEmulated, Device::kSimulated, Device::kCuda), \
+                           testing::PrintToStringParamName())
+
+#define MORAINE_PRODUCT_SUITE(Suite)                                                                  \
+  MORAINE_OP_SUITE(Suite);                                                                            \
+  INSTANTIATE_TEST_SUITE_P(InInt8, Suite, testing::Values(Device::kSimulatedInt8, Device::kCudaInt8), \
                            testing::PrintToStringParamName())

@@ -60,7 +60,7 @@ class Project : public OpTest {
     EXPECT_EQ(input.read(), x);
   }
 };
-MORAINE_OP_SUITE(Project);
+MORAINE_PRODUCT_SUITE(Project);
 
 TEST_P(Project, EveryFormatAndShape) {
   for (const DTypeInfo& format : kDTypes) {

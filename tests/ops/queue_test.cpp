@@ -85,7 +85,8 @@ TEST_P(Queue, TheSideQueueAndTheMainOneWaitForEachOther) {
   SideQueue& side = backend().side();
   for (int round = 0; round < kRounds; ++round) {
     side.upload(buffer.data(), sent.row(round), sizeof(float) * kWidth);
-    side.precede();
+    side.mark(round % SideQueue::kMarks);
+    side.precede(round % SideQueue::kMarks);
     backend().run(ops::Gather{{out.rows(kWidth).row(round), 1, kWidth}, buffer.rows(kWidth), first.data()});
     side.follow();
   }

@@ -46,7 +46,8 @@ TEST_P(RowsApart, Products) {
 TEST_P(RowsApart, Attention) {
   constexpr int kHeads = 8, kDrafted = 4;
   const Step step = replayed_step({254, 255, 256, 257, 700, 701, 702, -1, 62, 63, 64, 65}, 1, kDrafted);
-  for (const KvLayout& layout : {KvLayout{32, 2, 64}, KvLayout{32, 1, 96, 0, DType::kF16, 64}}) {
+  for (const KvLayout& layout :
+       {KvLayout{32, 2, 64}, KvLayout{32, 1, 96, 0, DType::kF16, 64}, latent_layout(64, 96, 64)}) {
     Cache cache(layout, step, random);
     for (int slot = 0; slot < std::ssize(cache.lengths); ++slot) {
       for (int i = 0; i < cache.lengths[slot] * cache.heads(); ++i) {
@@ -64,13 +65,67 @@ TEST_P(RowsApart, Attention) {
         batch.positions += first;
         batch.slots += first;
         const Rows queries{q.rows(kHeads * layout.head_size).row(first), count, kHeads * layout.head_size};
-        backend().run(ops::Attend{
-            batch,
-            {.out = out, .log_sum = log_sums.data(), .q = queries, .scale = 0.2F, .layout = layout, .window = window},
-            {table, 0, 1024}});
+        backend().run(ops::Attend{batch,
+                                  {.out = out,
+                                   .log_sum = log_sums.data(),
+                                   .q = queries,
+                                   .scale = 0.2F,
+                                   .layout = layout,
+                                   .window = window,
+                                   .is_always_dense = window == 0},
+                                  {table, 0, 1024}});
       };
       expect_same(step.rows(), kHeads * layout.value_size(), attend, {2, kDrafted, step.rows()});
     }
+  }
+}
+
+// Each pattern that a GPU fuses, at widths that take several warps, pieces and rounds, against its ops one by one.
+TEST_P(RowsApart, FusedOrNot) {
+  constexpr int kStreams = 4, kMixed = (2 + kStreams) * kStreams, kExperts = 384, kPerToken = 6;
+  for (const auto& [width, rows, type] : {std::tuple{96, 1, DType::kQ8_0},
+                                          {1280, 1, DType::kF32},
+                                          {1280, 3, DType::kBF16},
+                                          {768, 4, DType::kQ4_K},
+                                          {768, 5, DType::kF32}}) {
+    const int tokens = rows, size = width;
+    const Step step = replayed_step(std::vector<int32_t>(rows, 3));
+    const Array residual = on_device(normals(rows * kStreams * width)), gains = on_device(normals(kStreams * width));
+    const Weights mixing = weights(type, kMixed, kStreams * width), router = weights(DType::kF32, kExperts, width),
+                  dense = weights(type, 44, width);
+    const auto results = [&](bool recorded) {
+      std::vector<Array<float>> all;
+      const auto made = [&](int cols) {
+        return all.emplace_back(on_device(std::vector<float>(tokens * cols, 1))).rows(cols);
+      };
+      const Rows wide = made(kStreams * size), mixed = made(kMixed), read = made(size), normed = made(size),
+                 cleared = made(size), twice = made(size), gate = made(44), up = made(44), thrice = made(size),
+                 shares = made(kPerToken);
+      const Array logits = poisoned(tokens * kExperts);
+      const Array picks = on_device(std::vector<int32_t>(tokens * kPerToken));
+      const auto enqueue = [&] {
+        backend().run(ops::RmsNorm{wide, residual.rows(wide.width), gains.data(), 1e-6F});
+        backend().run(ops::Project{wide, std::array{Projection{mixed.data, mixing.matrix}}});
+        backend().run(ops::ReadHyperResidual{
+            read, {residual.rows(wide.width), kStreams, mixed}, {gains.data(), gains.data(), 1e-6F, 3}});
+        backend().run(ops::RmsNorm{normed, read, gains.data(), 1e-6F});
+        backend().clear(cleared.data, sizeof(float) * cleared.size());
+        backend().run(ops::RmsNorm{twice, normed, gains.data(), 1e-6F});
+        backend().run(ops::Project{
+            twice, std::array{Projection{gate.data, dense.matrix}, Projection{up.data, dense.matrix, gains.data()}}});
+        backend().run(ops::Activate{gate, up, {}});
+        backend().run(ops::RmsNorm{thrice, twice, gains.data(), 1e-6F});
+        backend().run(ops::Project{thrice, std::array{Projection{logits.data(), router.matrix}}});
+        backend().run(ops::Route{
+            step.batch(), {picks.data(), shares.data, kPerToken}, logits.rows(kExperts), {.normalises = false}});
+      };
+      backend().announce(Decoding::kAllRows);
+      recorded ? issue(step, enqueue) : enqueue();
+      std::vector<std::vector<float>> values(all.size());
+      std::ranges::transform(all, values.begin(), &Array<float>::read);
+      return std::pair(values, picks.read());
+    };
+    EXPECT_TRUE(results(true) == results(false)) << rows << " rows of " << width;
   }
 }
 

@@ -31,6 +31,38 @@ TEST_P(Sample, DrawsWhatTheHostDraws) {
     check(normals(settings.size() * width), settings);
 }
 
+// A GPU lists the logits that may be among the top-k. Ties overfill that list, and a mask leaves it short.
+TEST_P(Sample, TopKOfAWideRowWithManyTiesOrFewTokensLeft) {
+  constexpr int kWidth = 70000;
+  std::vector<float> logits = normals(3 * kWidth);
+  for (int i = 0; i < kWidth; i += 9) logits[i] = 7;
+  for (int i = kWidth; i < 2 * kWidth; ++i) logits[i] = i % 9001 == 0 ? logits[i] : -INFINITY;
+  check(logits, {{1, 20}, {1, 40, 0.9F}, {50, 64, 0.9F}});
+}
+
+TEST_P(Sample, AMaskAndEditsChangeOnlyTheirOwnRowsAndTokens) {
+  for (const int width : {1, 100, 40000}) {
+    const Buffer host = backend().allocate_mapped(sizeof(uint64_t) * width + sizeof(LogitEdit) * width);
+    const std::span mask(reinterpret_cast<uint64_t*>(host.get()), ceil_div(width, 64));
+    std::ranges::generate(mask, [&] { return random() % 3 == 0 ? 0 : uint64_t{random()} << 32 | random(); });
+    const std::span edits(reinterpret_cast<LogitEdit*>(mask.data() + width), ceil_div(width, 3));
+    for (TokenId token = 0; LogitEdit & edit : edits) edit = {std::exchange(token, token + 3), 2, -0.5F};
+    const auto count = static_cast<int>(edits.size());
+    const Array adjustments =
+        on_device<Adjustment>({{mask.data(), edits.data(), count}, {}, {mask.data()}, {nullptr, edits.data(), count}});
+
+    std::vector<float> expected = normals(4 * size_t{1} * width);
+    const Array logits = on_device(expected);
+    backend().run(ops::AdjustLogits{logits.rows(width), adjustments.data()});
+    for (int i = 0; i < 4 * width; ++i) {
+      const int row = i / width, token = i % width;
+      if (row % 3 == 0 && token % 3 == 0) expected[i] = expected[i] * (expected[i] > 0 ? 0.5F : 2) - 0.5F;
+      if (row % 2 == 0 && (mask[token / 64] >> (token % 64)) % 2 == 0) expected[i] = -INFINITY;
+    }
+    EXPECT_TRUE(logits.read() == expected) << width;
+  }
+}
+
 TEST_P(Sample, LikelihoodIsTheSoftmaxAtEachRowsToken) {
   for (const int width : {1, 40, 4100, 151936}) {
     std::vector<float> logits = normals(3 * size_t{1} * width);

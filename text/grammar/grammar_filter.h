@@ -16,7 +16,7 @@ class GrammarFilter final : public TokenFilter {
 
   bool wait_until(Clock::time_point deadline) const override;
   bool restricts() const override { return current().restricts; }
-  void mask(std::span<float> logits) override;
+  std::span<const uint64_t> allowed() const override { return current().allowed; }
   void accept(TokenId token) override;
 
  private:

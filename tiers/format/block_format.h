@@ -54,6 +54,18 @@ class BlockFormat {
     return total;
   }
 
+  // Of the reads that the CPU can take a part of: the bytes of a block, and the multiply-adds for one query token.
+  size_t shareable_bytes() const {
+    size_t total = 0;
+    for (const KvRead& read : reads_) total += read.shareable_products > 0 ? slice_bytes(read.cache) : 0;
+    return total;
+  }
+  double shareable_products() const {
+    double total = 0;
+    for (const KvRead& read : reads_) total += read.shareable_products * layouts_[read.cache].block_tokens;
+    return total;
+  }
+
   const StateFormat& state() const { return state_; }
   // The blocks that the recurrent and windowed state of a sequence of so many tokens fills.
   int state_blocks(int tokens) const { return static_cast<int>(ceil_div(state_.bytes(tokens), bytes_)); }

@@ -24,6 +24,9 @@ struct KvShape {
 struct KvRead {
   int cache = 0;
   int most_keys = 0;  // that a token reads, if they are selected; 0 if it reads all
+  // If the read is plain attention to every earlier key, which the CPU can take a part of: its multiply-adds for one
+  // query token and one key. Otherwise 0.
+  double shareable_products = 0;
 };
 
 // The per-sequence state of recurrent and sliding-window layers. It does not grow with the sequence's length, and

@@ -15,9 +15,10 @@ struct KvSizes {
   int vram_blocks = 0;
   int host_blocks = 0;
   int disk_blocks = 0;
-  int slots = 0;    // sequences that run at once
-  int context = 0;  // tokens in one of them; at most longest_context()
-  int rows = 0;     // tokens in a step
+  int slots = 0;      // sequences that run at once
+  int context = 0;    // tokens in one of them; at most longest_context()
+  int rows = 0;       // tokens in a step
+  int pass_rows = 0;  // tokens in a prompt's pass; 0 if there are no passes
 
   // Steps write to the primary tier, which is VRAM or else the host. Where neither has kLeastPrimaryBlocks, they write
   // to a working pool in the device's memory, which counts as scratch and takes the place of the VRAM tier.

@@ -32,43 +32,37 @@ class CompressedAttention final : public Branch {
     window_ = model.add_window({1, size_, size_});
     if (options.ratio > 0) {
       options.shared == nullptr ? take_own_keys(layer, options.ratio) : take_shared_keys(layer, options);
-      model.will_read(*cache_, 2.0 * all_heads, choice_);
+      model.will_attend(*cache_, 2.0 * all_heads, choice_);
     }
     model.shape.head_inputs = all_heads;
-    temporaries_ = {model,
-                    {q_down_.outputs(), all_heads, size_, all_heads, heads, grouped},
-                    indexer_ ? indexer_->scratch_end() : 0};
+    temporaries_ = {
+        model, {q_down_.outputs(), q_down_.outputs(), all_heads, size_, all_heads, heads, grouped}, scratch_in_use()};
   }
 
   // One softmax covers two sets of keys, which are attended to in turn and merged by their log-sum-exp:
   //
-  //   1. The compressors pool this step's tokens into the paged cache. They come first, since their temporaries
-  //      share memory with the ones below.
+  //   1. The compressors pool this step's tokens into the paged cache.
   //   2. The queries come through a low-rank projection, and attend to the sliding window and to the sinks.
   //   3. The same queries attend to the pooled keys, or to the indexer's top-k of them, without the sinks.
   //   4. The heads go through a grouped low-rank projection, and then through the output's.
   void run(const Step& step, Rows out, Rows x, float scale) const override {
-    if (indexer_) indexer_->store_keys(step, x);
-    const auto store_index_keys = [&](Rows keys) { index_keys_->run(step, keys, rope_.ending_at(index_size_)); };
-    if (index_keys_) {
-      compressor_->run(step, x, rope_.ending_at(size_), store_index_keys);
-    } else if (compressor_) {
-      compressor_->run(step, x, rope_.ending_at(size_));
-    }
-
-    const auto [narrow, q, key, attended, log_sum, grouped] = temporaries_.in(step);
+    const auto [narrow, normed, q, key, attended, log_sum, grouped] = temporaries_.in(step);
     Qkv qkv{.k = key,
             .q_norm = floats(ones_),
             .k_norm = floats(key_norm_),
             .epsilon = epsilon_,
             .rope = rope_.ending_at(size_)};
-    if (step.stores_only) {
-      project(step, x, {key_.into(key)});
-      return step.kv.attend_window(step.batch, window_, qkv, {});
-    }
-    project(step, x, {q_down_.into(narrow), key_.into(key), indexer_ ? indexer_->from_input(step) : Projection{}});
-    step.backend.run(ops::RmsNorm{narrow, narrow, floats(q_norm_), epsilon_});
-    project(step, narrow, {q_.into(q), indexer_ ? indexer_->from_query_latent(step) : Projection{}});
+    const bool attends = !step.stores_only;
+    const auto index_keys = indexer_ ? indexer_->for_keys(step) : std::array<Projection, 2>{};
+    const auto pooled_keys = compressor_ ? compressor_->projections(step) : std::array<Projection, 2>{};
+    project(step, x,
+            {index_keys[0], index_keys[1], pooled_keys[0], pooled_keys[1], key_.into(key),
+             attends ? q_down_.into(narrow) : Projection{},
+             attends && indexer_ ? indexer_->from_input(step) : Projection{}});
+    store_pooled_keys(step);
+    if (!attends) return step.kv.attend_window(step.batch, window_, qkv, {});
+    step.backend.run(ops::RmsNorm{normed, narrow, floats(q_norm_), epsilon_});
+    project(step, normed, {q_.into(q), indexer_ ? indexer_->from_query_latent(step) : Projection{}});
 
     Attention attention{.out = attended,
                         .log_sum = log_sum.data,
@@ -89,13 +83,31 @@ class CompressedAttention final : public Branch {
   }
 
  private:
+  // All that takes a projection of the layer's input has buffers of its own.
+  int scratch_in_use() const {
+    return std::max({indexer_ ? indexer_->scratch_end() : 0, compressor_ ? compressor_->scratch_end() : 0,
+                     index_keys_ ? index_keys_->scratch_end() : 0});
+  }
+
+  void store_pooled_keys(const Step& step) const {
+    if (indexer_) indexer_->store_keys(step);
+    if (!compressor_) return;
+    if (!index_keys_) return compressor_->store(step, rope_.ending_at(size_));
+    compressor_->store(step, rope_.ending_at(size_), [&](Rows keys) {
+      project(step, keys, {index_keys_->projections(step)[0]});
+      index_keys_->store(step, rope_.ending_at(index_size_));
+    });
+  }
+
   void take_own_keys(const LayerBuilder& layer, int ratio) {
     if (layer.has("indexer.attn_q_b.weight")) {
       const KeyMakerOptions keys = compressor_options("indexer_compressor_", indexer_head_size(layer.model), ratio);
       indexer_.emplace(layer, IndexerOptions{.keys = keys, .rope = rope_, .rotates_last = true}, q_down_.outputs());
       choice_ = layer.model.choice;
     }
-    cache_ = compressor_.emplace(layer, compressor_options("attn_compressor_", size_, ratio)).cache();
+    KeyMakerOptions pooled = compressor_options("attn_compressor_", size_, ratio);
+    pooled.scratch_start = scratch_in_use();
+    cache_ = compressor_.emplace(layer, pooled).cache();
   }
 
   void take_shared_keys(const LayerBuilder& layer, const CompressedOptions& options) {
@@ -116,12 +128,13 @@ class CompressedAttention final : public Branch {
       shared.index_cache = index_keys_.emplace(layer, keys).cache();
     }
     if (options.chooses) {
-      const IndexerOptions indexer{.keys = {.size = index_size_, .ratio = options.ratio},
-                                   .cache = shared.index_cache,
-                                   .rope = rope_,
-                                   .rotates_last = true,
-                                   .candidates = shared.candidates,
-                                   .proposes = options.proposes};
+      const IndexerOptions indexer{
+          .keys = {.size = index_size_, .ratio = options.ratio, .scratch_start = scratch_in_use()},
+          .cache = shared.index_cache,
+          .rope = rope_,
+          .rotates_last = true,
+          .candidates = shared.candidates,
+          .proposes = options.proposes};
       indexer_.emplace(layer, indexer, q_down_.outputs());
     }
     cache_ = shared.cache;
@@ -145,7 +158,7 @@ class CompressedAttention final : public Branch {
   std::optional<Indexer> indexer_;
   std::optional<KeyMaker> compressor_;
   std::optional<KeyMaker> index_keys_;  // where they come from the compressor's
-  Temporaries<6> temporaries_;
+  Temporaries<7> temporaries_;
 };
 
 }  // namespace

@@ -86,15 +86,19 @@ class ConvolvedFeedForward final : public Stage {
             "ffn_norm")),
         branch_(make_feed_forward(layer, options)),
         output_{{layer, "ffn_post_conv", width_, kSkipConvolution},
-                residual.write(layer.index, /*is_attention=*/false)} {}
+                residual.write(layer.index, /*is_attention=*/false)} {
+    layer.model.shape.experts_need_result |= branch_->has_experts();
+  }
+
+  bool has_experts() const override { return branch_->has_experts(); }
 
   void run(const Step& step, Rows residual) const override {
     const Rows x{step.memory.normed, residual.count, width_};
     const Rows result{step.memory.result, residual.count, width_};
-    input_.run(step, x, residual);
+    for_each_chunk(step, [&](const StepPart& part) { input_.run(part, part.of(x), part.of(residual)); });
     clear_rows(step, result);
     branch_->run(step, result, x, 1);
-    output_.run(step, residual, result);
+    for_each_chunk(step, [&](const StepPart& part) { output_.run(part, part.of(residual), part.of(result)); });
   }
 
  private:

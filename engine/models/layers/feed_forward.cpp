@@ -36,24 +36,29 @@ class MixtureOfExperts final : public Branch {
     from_latent_ = {layer, stem + "_up", latent, model.shape.width};
     if (layer.has(stem + "_norm.weight")) latent_norm_ = layer.vector(stem + "_norm.weight", latent);
     temporaries_ = {model, {latent, latent}, used};
+    temporaries_.span_passes(model);
   }
 
   bool is_stateless() const override { return true; }
+  bool has_experts() const override { return true; }
 
   // The router and the shared expert always read the whole input.
   void run(const Step& step, Rows out, Rows x, float scale) const override {
     const auto run_shared = [&] {
-      if (shared_) shared_->run(step, out, x, scale);
+      if (!shared_) return;
+      for_each_chunk(step, [&](const StepPart& part) { shared_->run(part, part.of(out), part.of(x), scale); });
     };
-    routing_->route(step, x, to_latent_ ? 1 : scale);
+    for_each_chunk(step, [&](const StepPart& part) { routing_->route(part, part.of(x), to_latent_ ? 1 : scale); });
     if (!to_latent_) return routing_->run_experts(step, out, x, std::cref(run_shared));
 
-    const auto [latent, sum] = temporaries_.in(step);
-    project(step, x, {to_latent_.into(latent)});
+    const std::array<Rows, 2> buffers = temporaries_.in(step);
+    const Rows latent = buffers[0], sum = buffers[1];
+    for_each_chunk(step, [&](const StepPart& part) { project(part, part.of(x), {to_latent_.into(part.of(latent))}); });
     clear_rows(step, sum);
     routing_->run_experts(step, sum, latent, std::cref(run_shared));
     if (latent_norm_ != nullptr) step.backend.run(ops::RmsNorm{sum, sum, floats(latent_norm_), epsilon_});
-    project(step, sum, {from_latent_.added_to(out, scale)});
+    for_each_chunk(
+        step, [&](const StepPart& part) { project(part, part.of(sum), {from_latent_.added_to(part.of(out), scale)}); });
   }
 
  private:

@@ -39,7 +39,9 @@ Indexer::Indexer(const LayerBuilder& layer, const IndexerOptions& options, int r
   }
   read_counts(model.keys, heads);
   const int kept = std::max(lists_ * count_, options.candidates.blocks.width);
-  temporaries_ = {model, {q_.outputs(), by_head ? 0 : heads, kept, lists_ * count_}};
+  temporaries_ = {model,
+                  {q_.outputs(), by_head ? 0 : heads, kept, lists_ * count_},
+                  keys_ ? keys_->scratch_end() : options.keys.scratch_start};
   declare_needs(model, heads);
   model.choice = choice_;
 }
@@ -98,8 +100,12 @@ Rope Indexer::rope() const {
   return options_.rotates_last ? options_.rope.ending_at(options_.keys.size) : options_.rope.get();
 }
 
-void Indexer::store_keys(const Step& step, Rows x) const {
-  if (keys_) keys_->run(step, x, rope());
+std::array<Projection, 2> Indexer::for_keys(const Step& step) const {
+  return keys_ ? keys_->projections(step) : std::array<Projection, 2>{};
+}
+
+void Indexer::store_keys(const Step& step) const {
+  if (keys_) keys_->store(step, rope());
 }
 
 Projection Indexer::from_input(const Step& step) const {

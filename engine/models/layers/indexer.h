@@ -42,7 +42,7 @@ IndexerOptions plain_indexer(const ModelBuilder& model, const RopeTable& rope, I
 //
 // Its projections share their inputs with attention's own, so the attention layer runs them along with those:
 //
-//   store_keys(x)  ->  from_input() on x  ->  from_query_latent() on the normalised query latent  ->  select()
+//   for_keys() and from_input() on x  ->  store_keys()  ->  from_query_latent() on the normalised latent  ->  select()
 class Indexer {
  public:
   // `rank` is the width of the query latent. With 0, the queries come from the layer's input, and all heads weigh 1.
@@ -51,8 +51,9 @@ class Indexer {
   // Where the attention layer's Temporaries may start.
   int scratch_end() const { return temporaries_.end(); }
 
-  void store_keys(const Step& step, Rows x) const;
+  void store_keys(const Step& step) const;
   // Each is empty where there is nothing to project.
+  std::array<Projection, 2> for_keys(const Step& step) const;
   Projection from_input(const Step& step) const;
   Projection from_query_latent(const Step& step) const;
   // Leaves the choice in Activations::selected.

@@ -36,9 +36,13 @@ KeyMaker::KeyMaker(const LayerBuilder& layer, const KeyMakerOptions& options)
   temporaries_ = {model, {width, scores_.outputs(), pools ? options.size : 0}, options.scratch_start};
 }
 
-void KeyMaker::run(const Step& step, Rows x, const Rope& rope, const std::function<void(Rows)>& use_keys) const {
+std::array<Projection, 2> KeyMaker::projections(const Step& step) const {
   const auto [values, scores, pooled] = temporaries_.in(step);
-  project(step, x, {values_.into(values), scores_.into(scores)});
+  return {values_.into(values), scores_.into(scores)};
+}
+
+void KeyMaker::store(const Step& step, const Rope& rope, const std::function<void(Rows)>& use_keys) const {
+  const auto [values, scores, pooled] = temporaries_.in(step);
   if (layer_norm_ != nullptr) {
     step.backend.run(ops::LayerNorm{values, floats(layer_norm_), floats(layer_norm_bias_), layer_norm_epsilon_});
   }

@@ -14,9 +14,9 @@ struct KeyMakerOptions {
   bool has_ape = true;
   std::string rms_norm;  // of the key that is stored
   int key_block = 1;     // see KvShape
-  // If not 0, the input is another KeyMaker's keys of this size, which are pooled already and end at `scratch_start`.
+  // If not 0, the input is another KeyMaker's keys of this size, which are pooled already.
   int pooled_input = 0;
-  int scratch_start = 0;
+  int scratch_start = 0;  // see Temporaries
 };
 
 // Makes the keys of a paged cache that has one head, each from `ratio` tokens: those of an indexer, and DeepSeek V4's
@@ -26,9 +26,10 @@ class KeyMaker {
   KeyMaker(const LayerBuilder& layer, const KeyMakerOptions& options);
 
   int cache() const { return cache_; }
-  // Uses scratch from its start, so call it before any other Temporaries are written.
+  // The caller runs these on the layer's input, along with its own, and then calls store().
+  std::array<Projection, 2> projections(const Step& step) const;
   // `use_keys`, if given, gets the keys after their norm and before RoPE.
-  void run(const Step& step, Rows x, const Rope& rope, const std::function<void(Rows)>& use_keys = {}) const;
+  void store(const Step& step, const Rope& rope, const std::function<void(Rows)>& use_keys = {}) const;
   int scratch_end() const { return temporaries_.end(); }
 
  private:

@@ -1,6 +1,7 @@
 #include "engine/models/layers/latent_attention.h"
 
 #include "core/error.h"
+#include "engine/models/layers/latent_expansion.h"
 #include "tiers/kv_view.h"
 
 namespace moraine {
@@ -47,12 +48,64 @@ class LatentAttention final : public Branch {
 
     if (options.indexer && !model.builds_mtp()) take_indexer(layer, options);
     cache_ = model.add_paged({1, key, sizes.rank});
-    model.will_read(cache_, 1.0 * heads_ * (key + sizes.rank), choice_);
+    model.will_attend(cache_, 1.0 * heads_ * (key + sizes.rank), choice_);
     model.shape.head_inputs = std::max(queries, heads_ * sizes.rank);
+    const int values = heads_ * sizes.value;
     temporaries_ = {model,
-                    {q_down_.outputs(), std::max(queries, heads_ * sizes.value), key, heads_ * key, heads_ * sizes.rank,
-                     heads_, gate_.outputs()},
+                    {q_down_.outputs(), q_down_.outputs(), queries, key, gate_.outputs(), heads_,
+                     std::max(heads_ * key, values), std::max(heads_ * sizes.rank, values)},
                     indexer_ ? indexer_->scratch_end() : 0};
+    if (choice_.listed == 0 && !model.builds_mtp()) {
+      expansion_.emplace(LatentExpansion::Heads{heads_, sizes.rank, sizes.rotary, sizes.plain, sizes.value}, to_latent_,
+                         from_latent_);
+    }
+  }
+
+  void run(const Step& step, Rows out, Rows x, float scale) const override {
+    const auto [narrow, normed, q, key, gate, log_sum, wide, attended] = temporaries_.in(step);
+    if (step.stores_only) {
+      project(step, x, {key_.into(key)});
+      return store(step, {}, key);
+    }
+    const auto index_keys = indexer_ ? indexer_->for_keys(step) : std::array<Projection, 2>{};
+    project(step, x,
+            {q_down_ ? q_down_.into(narrow) : q_.into(q), key_.into(key), gate_.into(gate),
+             indexer_ ? indexer_->from_input(step) : Projection{}, index_keys[0], index_keys[1]});
+    if (indexer_) indexer_->store_keys(step);
+    if (q_down_) {
+      step.backend.run(ops::RmsNorm{normed, narrow, floats(q_norm_), epsilon_});
+      project(step, normed, {q_.into(q), indexer_ ? indexer_->from_query_latent(step) : Projection{}});
+    }
+    if (indexer_) indexer_->select(step);
+
+    // A stretch of rows is one sequence that is expanded, or any number that are not.
+    const Buffers buffers{wide, attended.data, log_sum.data};
+    const std::span<const Segment> segments = step.batch.segments;
+    for (int first = 0, next = 0; first < x.count;) {
+      const bool is_expanded = expands(step, next, wide);
+      for (++next; !is_expanded && next < std::ssize(segments) && !expands(step, next, wide);) ++next;
+      const int end = next < std::ssize(segments) ? segments[next].first_row : x.count;
+      const StepPart part(step, first, end - first);
+      first = end;
+      const Rows values = is_expanded ? attend_expanded(part, part.of(q), part.of(key), buffers)
+                                      : attend_absorbed(part, part.of(q), part.of(key), buffers);
+      if (gate_) step.backend.run(ops::ApplyGates{values, part.of(gate)});
+      project(step, values, {output_.added_to(part.of(out), scale)});
+    }
+  }
+
+ private:
+  // Scratch that each stretch of rows uses anew.
+  struct Buffers {
+    Rows wide;
+    float* attended;
+    float* log_sum;
+  };
+
+  // On the CPU a prompt's tokens must get the bits that they would get in decode, so only a GPU expands.
+  bool expands(const Step& step, int segment, Rows wide) const {
+    return expansion_ && step.kv.is_on_gpu() && !step.batch.is_decode() &&
+           expansion_->pays(step.batch.segments[segment], wide);
   }
 
   // With the key's up-projection absorbed into the query, MLA is multi-query attention over the latents. For one token:
@@ -61,35 +114,35 @@ class LatentAttention final : public Branch {
   //   key        [rank | rotary]           all that the cache stores; its latent part is the value too
   //   absorbed   [heads][rank | rotary]    q's plain part times to_latent_, with the rotary part copied
   //   attended   [heads][rank]             each head's weighted sum of latents
-  //   values     [heads][value]            attended times from_latent_, in the buffer that q no longer needs
-  void run(const Step& step, Rows out, Rows x, float scale) const override {
-    const auto [narrow, reused, key, absorbed, attended, log_sum, gate] = temporaries_.in(step);
-    const Rows q{reused.data, x.count, q_.outputs()};
-    const Rows values{reused.data, x.count, heads_ * sizes_.value};
-    if (step.stores_only) {
-      project(step, x, {key_.into(key)});
-      return store(step, {}, key);
-    }
-    if (indexer_) indexer_->store_keys(step, x);
-    project(step, x,
-            {q_down_ ? q_down_.into(narrow) : q_.into(q), key_.into(key), gate_.into(gate),
-             indexer_ ? indexer_->from_input(step) : Projection{}});
-    if (q_down_) {
-      step.backend.run(ops::RmsNorm{narrow, narrow, floats(q_norm_), epsilon_});
-      project(step, narrow, {q_.into(q), indexer_ ? indexer_->from_query_latent(step) : Projection{}});
-    }
-    if (indexer_) indexer_->select(step);
+  //   values     [heads][value]            attended times from_latent_, in the buffer that `absorbed` no longer needs
+  Rows attend_absorbed(const Step& step, Rows q, Rows key, const Buffers& buffers) const {
+    const Rows absorbed{buffers.wide.data, q.count, heads_ * key.width};
+    const Rows attended{buffers.attended, q.count, heads_ * sizes_.rank};
+    const Rows values{buffers.wide.data, q.count, heads_ * sizes_.value};
     step.backend.run(ops::ProjectHeads{absorbed, q, *to_latent_, heads_});
     store(step, absorbed, key);
-    Attention attention{.out = attended, .log_sum = log_sum.data, .q = absorbed, .scale = score_scale_};
+    Attention attention{.out = attended,
+                        .log_sum = buffers.log_sum,
+                        .q = absorbed,
+                        .scale = score_scale_,
+                        .is_always_dense = choice_.listed == 0};
     choice_.apply(step, attention);
     step.kv.attend(step.batch, cache_, attention);
     step.backend.run(ops::ProjectHeads{values, attended, *from_latent_, heads_});
-    if (gate_) step.backend.run(ops::ApplyGates{values, gate});
-    project(step, values, {output_.added_to(out, scale)});
+    return values;
   }
 
- private:
+  // The queries stay as they are, and the heads' keys and values are made in the buffer that absorbing would take.
+  Rows attend_expanded(const Step& step, Rows q, Rows key, const Buffers& buffers) const {
+    const Rows values{buffers.attended, q.count, heads_ * sizes_.value};
+    store(step, {}, key);
+    const Qkv queries{.q = q, .rope = rope_.from(sizes_.plain), .temperature = temperature_};
+    step.backend.run(ops::RotateAndStore{step.batch, queries, {.block_tokens = 16, .head_size = q.width / heads_}, {}});
+    expansion_.value().attend(step, cache_, {.out = values, .log_sum = buffers.log_sum, .q = q, .scale = score_scale_},
+                              buffers.wide);
+    return values;
+  }
+
   void store(const Step& step, Rows queries, Rows key) const {
     step.kv.store(step.batch, cache_,
                   {.q = queries,
@@ -146,7 +199,8 @@ class LatentAttention final : public Branch {
   const Matrix* from_latent_ = nullptr;
   std::optional<Indexer> indexer_;
   Choice choice_;
-  Temporaries<7> temporaries_;
+  std::optional<LatentExpansion> expansion_;  // for dense attention
+  Temporaries<8> temporaries_;
 };
 
 }  // namespace

@@ -23,8 +23,9 @@ struct LatentOptions {
   bool gated = false;                     // the heads' results are multiplied by the sigmoid of attn_gate
 };
 
-// MLA in its absorbed form. The cache holds each token's latent and its one rotary key. Queries are carried into the
-// latent's space, and results out of it, so no head's keys or values are ever formed.
+// MLA. The cache holds each token's latent and its one rotary key. In the *absorbed* form, queries are carried into the
+// latent's space and results out of it, so no head's keys or values are formed. A GPU takes a long chunk of a prompt in
+// the expanded form instead: see LatentExpansion.
 std::unique_ptr<Branch> make_latent_attention(const LayerBuilder& layer, const LatentOptions& options);
 
 }  // namespace moraine

@@ -20,21 +20,25 @@ class ParallelExperts final : public Branch {
     });
     const int width = layer.model.shape.width;
     temporaries_ = {layer.model, {width, width, width, width}, used};
+    temporaries_.span_passes(layer.model);
   }
 
   bool is_stateless() const override { return true; }
+  bool has_experts() const override { return true; }
 
   // The stage's own post-norm follows, so a scale would change nothing.
   void run(const Step& step, Rows out, Rows x, float /*scale*/) const override {
     const auto [routed_input, routed, dense_input, dense] = temporaries_.in(step);
     normalise(step, routed_input, x, router_norm_);
-    routing_->route(step, routed_input, 1, 1 / std::sqrt(static_cast<float>(x.width)));
+    for_each_chunk(step, [&, input = routed_input](const StepPart& part) {
+      routing_->route(part, part.of(input), 1, 1 / std::sqrt(static_cast<float>(x.width)));
+    });
     normalise(step, routed_input, x, routed_norms_.before);
     clear_rows(step, routed);
     routing_->run_experts(step, routed, routed_input, [&, input = dense_input, result = dense] {
       normalise(step, input, x, dense_norms_.before);
       clear_rows(step, result);
-      dense_->run(step, result, input, 1);
+      for_each_chunk(step, [&](const StepPart& part) { dense_->run(part, part.of(result), part.of(input), 1); });
       normalise(step, out, result, dense_norms_.after, /*adds=*/true);
     });
     normalise(step, out, routed, routed_norms_.after, /*adds=*/true);

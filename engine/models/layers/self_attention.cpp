@@ -26,7 +26,7 @@ class SelfAttention final : public Branch {
       cache_ = model.add_window(kv_);
     } else {
       cache_ = options.borrows != nullptr ? lent_.cache : model.add_paged(kv_);
-      model.will_read(cache_, 1.0 * heads * (size + value_size()), choice_);
+      model.will_attend(cache_, 1.0 * heads * (size + value_size()), choice_);
     }
     if (options.lends != nullptr) lend(model);
     temporaries_ = {
@@ -36,12 +36,13 @@ class SelfAttention final : public Branch {
   }
 
   void run(const Step& step, Rows out, Rows x, float scale) const override {
-    if (indexer_) indexer_->store_keys(step, x);
+    const auto index_keys = indexer_ ? indexer_->for_keys(step) : std::array<Projection, 2>{};
     auto [q, k, v, gate, attended, log_sum] = temporaries_.in(step);
     if (step.stores_only) q = gate = attended = {};
     project(step, x,
             {q_.into(q), k_.into(k), v_.into(v, options_.value_scale), gate_.into(gate),
-             indexer_ ? indexer_->from_input(step) : Projection{}});
+             indexer_ ? indexer_->from_input(step) : Projection{}, index_keys[0], index_keys[1]});
+    if (indexer_) indexer_->store_keys(step);
     if (indexer_) indexer_->select(step);
     if (options_.row_norms) {
       step.backend.run(ops::RmsNorm{q, q, floats(q_norm_), epsilon_});

@@ -13,8 +13,8 @@ TableLookup::TableLookup(ModelBuilder& model, int row_width, HostTable::Lookup l
 }
 
 void TableLookup::run(const Step& step, Rows out, float scale) const {
-  step.backend.run(
-      ops::Embed{.out = out, .table = {step.table_rows[index_], type_, out.count, width_}, .scale = scale * scale_});
+  const std::byte* rows = step.table_rows[index_] + step.first_row * bytes_of(type_, width_);
+  step.backend.run(ops::Embed{.out = out, .table = {rows, type_, out.count, width_}, .scale = scale * scale_});
 }
 
 int64_t host_table_rows(ModelBuilder& model, int row_width) {

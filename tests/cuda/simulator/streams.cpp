@@ -1,7 +1,10 @@
 // The simulated driver's streams, events and graphs, and what can go wrong with a kernel that runs on them.
+#include <cxxabi.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <fstream>
 #include <future>
 #include <memory>
 #include <mutex>
@@ -36,6 +39,7 @@ struct SimulatedStream {
   std::condition_variable_any changed;
   std::deque<std::function<void()>> queue;  // The front is running.
   std::unique_ptr<SimulatedGraph> capture;
+  std::string captured_launches;  // the name of each kernel or memset in `capture`, with a space after it
 
   // The worker's own.
   bool in_graph = false;
@@ -73,6 +77,15 @@ namespace {
 bool afflicts(std::string_view fault, std::string_view mangled) {
   const std::optional<std::string> kernel = simt::fault(fault);
   return kernel && mangled.find(std::to_string(kernel->size()) + *kernel) != std::string_view::npos;
+}
+
+// The name of a kernel's struct, without its namespaces and arguments.
+std::string struct_name(const char* mangled) {
+  const std::unique_ptr<char, decltype(&std::free)> whole(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr),
+                                                          std::free);
+  std::string name = whole.get();
+  name.resize(std::min(name.size(), name.find('<')));
+  return name.substr(name.rfind(':') + 1);
 }
 
 void run_kernel(const char* name, dim3 grid, unsigned threads, const std::function<void()>& body) {
@@ -178,6 +191,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, unsigned /
 
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
   if (simt::reach_of(memory, bytes) != simt::Reach::kKnown) return cudaErrorInvalidValue;
+  if (stream->capture != nullptr) stream->captured_launches += "memset ";
   return simt::enqueue(stream, [=] { std::memset(memory, value, bytes); });
 }
 
@@ -185,6 +199,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, unsigned /*mode*/) {
   if (stream->capture != nullptr) return cudaErrorStreamCaptureUnsupported;
   if (stream->sticky() != cudaSuccess) return stream->sticky();
   stream->capture = std::make_unique<SimulatedGraph>();
+  stream->captured_launches.clear();
   return cudaSuccess;
 }
 
@@ -193,6 +208,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   std::unique_ptr<SimulatedGraph> captured = std::move(stream->capture);
   if (captured == nullptr) return cudaErrorInvalidValue;
   if (captured->nodes.size() > fault_number("largest_graph", UINT64_MAX)) return cudaErrorStreamCaptureInvalidated;
+  if (const auto path = simt::fault("list_launches"))
+    std::ofstream(*path, std::ios::app) << stream->captured_launches << '\n';
   *graph = captured.release();
   return cudaSuccess;
 }
@@ -248,5 +265,6 @@ cudaError_t simt::launch(cudaStream_t stream, const void* entry, const char* nam
   }
   // Stricter than CUDA, which would load the kernel now and might stall.
   if (!is_loaded(entry)) return cudaErrorNoKernelImageForDevice;
+  if (stream->capture != nullptr) stream->captured_launches += struct_name(name) + ' ';
   return enqueue(stream, [=, body = std::move(kernel)] { run_kernel(name, grid, block.x, body); }, overlaps);
 }

@@ -396,6 +396,34 @@ TEST(Plan, LeavesIdleCardsClosedThatItDoesNotNeed) {
   EXPECT_THAT(driver.opened, testing::ElementsAre(0, 1));
 }
 
+// 94 layers of Qwen3-235B's experts, 119 GiB, behind a card of 24 GiB.
+TEST(Plan, AGiantGetsLongPassesAndStaysPinnedWhenRamIsALittleShort) {
+  const GgufTensor stack{.bytes = uint64_t{128} * 3456 * kKiB};
+  const std::vector layers(94, ExpertLayer{{nullptr, 128, 4096, 1536}, {{{&stack}, {&stack}, {&stack}}}});
+  ModelOutline model;
+  model.shape = {.trained_context = 262144,
+                 .vocabulary = 151936,
+                 .width = 4096,
+                 .heads = 64,
+                 .head_size = 128,
+                 .layers = 94,
+                 .experts = 128,
+                 .experts_per_token = 8,
+                 .expert_hidden = 1536};
+  model.shape.kv.assign(94, {4, 128});
+  model.shape.longest_row = 8192;
+  model.shape.scratch_width = 4 * 8192;
+  model.dense_bytes = model.dense_weights = 5 * kGiB;
+  model.layers = layers;
+  for (const uint64_t ram : {256 * kGiB, 122 * kGiB}) {
+    const Plan plan = make_plan(model, machine_from({.memory = ram, .gpus = {{24 * kGiB}}}, {}), {});
+    EXPECT_EQ(plan.limits.pass_rows, 32768) << ram;
+    EXPECT_EQ(plan.experts.host, HostMode::kPinned) << ram;
+    EXPECT_EQ(plan.experts.fixed.empty(), ram == 256 * kGiB);
+    EXPECT_GT(plan.device->kv, 2 * kGiB) << ram;
+  }
+}
+
 TEST(RandomPlans, AnAutomaticContextCanBeAskedFor) {
   for_each_plan([](const Case& c, const Plan& plan) {
     EXPECT_NO_THROW(c.plan({fmt::format("model.context={}", plan.kv.context)}));

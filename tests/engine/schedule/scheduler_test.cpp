@@ -133,6 +133,13 @@ TEST(SchedulerTest, PromptsShareAStepWithoutFreezingStreams) {
   EXPECT_THAT(share({500, 1, 500}), ElementsAre(10, 1, 10));
 }
 
+TEST(SchedulerTest, LongPromptsShareAPassUnlessOneWouldFitAStep) {
+  const ScheduleLimits limits{.slots = 4, .rows = 1000, .busy_rows = 100, .pass_rows = 8000};
+  EXPECT_EQ(share_pass(std::vector{1, 9000, 100}, limits), (std::vector{0, 8000, 0}));
+  EXPECT_EQ(share_pass(std::vector{9000, 3000}, limits), (std::vector{5000, 3000}));
+  EXPECT_EQ(share_pass(std::vector{9000, 300}, limits), (std::vector{700, 300}));
+}
+
 TEST(SchedulerTest, EveryReadySequenceAdvancesWithinTheStepsLimit) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 5000; ++trial) {

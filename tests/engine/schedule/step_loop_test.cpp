@@ -23,7 +23,7 @@ constexpr int kLongestPrompt = 220;
 class FailingFilter final : public TokenFilter {
   bool wait_until(Clock::time_point /*deadline*/) const override { return true; }
   bool restricts() const override { return false; }
-  void mask(std::span<float> /*logits*/) override {}
+  std::span<const uint64_t> allowed() const override { return {}; }
   void accept(TokenId /*token*/) override { throw std::runtime_error("the filter failed"); }
 };
 

@@ -28,10 +28,10 @@ SelfTestScope small_scope() {
 std::set<std::string> kernel_names() {
   std::set<std::string> names;
   const std::regex opening(R"(^struct (\w+) \{$)");
-  for (const auto& entry : std::filesystem::directory_iterator(fixture("../../cuda/ops"))) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(fixture("../../cuda"))) {
     std::ifstream source(entry.path());
     std::string name;
-    for (std::string line; entry.path().extension() == ".cu" && std::getline(source, line);) {
+    for (std::string line; entry.path().extension().string().starts_with(".cu") && std::getline(source, line);) {
       if (std::smatch match; std::regex_match(line, match, opening)) name = match[1];
       if (line.find("constexpr int kThreads") != std::string::npos) names.insert(name);
     }
@@ -41,9 +41,12 @@ std::set<std::string> kernel_names() {
 
 class SelfTest : public SimulatedDriver {
  protected:
-  std::string failure_with(const std::string& faults, const SelfTestScope& scope) {
+  std::string failure_with(const std::string& faults, const SelfTestScope& scope, Tested tested = Tested::kPlain) {
     set_faults(faults);
-    return run_self_test(open_cuda_backend(0, simulated_module()), scope).value_or(SelfTestFailure{}).what;
+    const CudaOptions options{.is_plain = tested == Tested::kPlain, .int8 = true};
+    return run_self_test(open_cuda_backend(0, simulated_module(), options), scope, tested)
+        .value_or(SelfTestFailure{})
+        .what;
   }
 
   TestedGpu open(const std::string& faults, const std::string& graphs = "auto") {
@@ -55,6 +58,7 @@ class SelfTest : public SimulatedDriver {
 
 TEST_F(SelfTest, SoundKernelsPassInEveryType) {
   EXPECT_EQ(failure_with("", whole_scope({})), "");
+  EXPECT_EQ(failure_with("", whole_scope({}), Tested::kTuned), "");
   SelfTestScope scope = whole_scope({.kv = {.type = "q8_0"}});
   scope.weight_types.clear();
   EXPECT_EQ(failure_with("", scope), "");
@@ -71,7 +75,12 @@ TEST_F(SelfTest, AnyKernelThatSkipsABlockIsFound) {
   ASSERT_GE(kernels.size(), 30U);
   ASSERT_EQ(kernels.erase("Stamp"), 1U);  // It only reads the clock.
   // Without its indices the next kernel reads an illegal address, which ends a simulator's process.
-  ASSERT_EQ(kernels.erase("GroupPairs"), 1U);
+  ASSERT_EQ(kernels.erase("GroupPairs") + kernels.erase("SortPairs"), 2U);
+  for (const std::string kernel : {"ProjectThin", "ReadRows", "RouteRows", "PoolAndStore", "MultiplyBytes"}) {
+    ASSERT_EQ(kernels.erase(kernel), 1U);
+    EXPECT_THAT(failure_with("wrong=" + kernel, small_scope(), Tested::kTuned), HasSubstr("where the CPU gave"))
+        << kernel;
+  }
   for (const std::string& kernel : kernels) {
     EXPECT_THAT(failure_with("wrong=" + kernel, small_scope()), HasSubstr("where the CPU gave")) << kernel;
   }
@@ -100,6 +109,20 @@ TEST_F(SelfTest, OverlapGoesFirstAndThenGraphs) {
     const TestedGpu gpu = open(faults);
     EXPECT_EQ(gpu.backend->info().launch, launch) << faults;
     EXPECT_THAT(gpu.fallback, AllOf(HasSubstr(said), HasSubstr(describe(launch))));
+  }
+}
+
+TEST_F(SelfTest, ATunedKernelThatFailsGivesWayToThePlainOnes) {
+  set("MORAINE_CUDA_INT8", "1");
+  const DeviceInfo sound = open("").backend->info();
+  EXPECT_TRUE(sound.fuses && sound.has_int8_products);
+  for (const auto& [faults, said] :
+       {std::pair{"wrong=PoolAndStore", "fusing the pooling"}, {"wrong=MultiplyBytes", "Q4_K weights in int8"}}) {
+    const TestedGpu gpu = open(faults);
+    const DeviceInfo card = gpu.backend->info();
+    EXPECT_TRUE(card.launch == Launch::kOverlapped && !card.fuses && !card.has_int8_products) << faults;
+    EXPECT_THAT(gpu.fallback, AllOf(HasSubstr(said), HasSubstr("falling back to the plain ones")));
+    EXPECT_EQ(gpu.accepted_by, "gpu.kernels=plain");
   }
 }
 

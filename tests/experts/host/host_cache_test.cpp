@@ -92,6 +92,59 @@ TEST_F(HostCacheTest, HitsAreComputedWhileAllMissesAreInFlight) {
   EXPECT_THAT(calls, ElementsAre(ElementsAre(14, 15), SizeIs(4), SizeIs(2), SizeIs(1), SizeIs(1)));
 }
 
+TEST_F(HostCacheTest, TheNextLayersExpertsAreInFlightWhileThisOnesAreUsed) {
+  HostCache cache = make(kMiB);
+  std::vector<ExpertId> expected;
+  for (int layer = 0; layer < 4; ++layer) {
+    for (const int expert : all) expected.push_back({layer, expert});
+  }
+  cache.expect_uses(expected);
+  disk->holding = true;
+  model.route(cache, 0, all, [&] {
+    disk->release();
+    disk->holding = true;
+  });
+  EXPECT_FALSE(disk->held.empty());
+  disk->release();
+  for (int layer = 1; layer < 4; ++layer) model.route(cache, layer, all);
+  cache.expect_nothing();
+  EXPECT_EQ(cache.disk_reads(), expected.size());
+}
+
+TEST_F(HostCacheTest, AWrongGuessOrAFailedReadAheadGivesNoWrongExpert) {
+  std::mt19937 random(19);
+  const auto some = [&] {
+    std::vector<int32_t> experts;
+    std::ranges::sample(all, std::back_inserter(experts), 1 + random() % 24, random);
+    return experts;
+  };
+  for (const uint64_t budget : {HostStore::least_cache_bytes(model.layers), kMiB, 2 * kMiB}) {
+    HostCache cache = make(budget);
+    for (int step = 0; step < 60; ++step) {
+      std::array<std::vector<int32_t>, 4> used, copied;
+      std::vector<ExpertId> uses, copies;
+      for (int layer = 0; layer < 4; ++layer) {
+        for (const int expert : used[layer] = some()) uses.push_back({layer, expert});
+        for (const int expert : copied[layer] = some()) copies.push_back({layer, expert});
+      }
+      const bool fails = step % 5 == 4;
+      disk->reads_until_failure = fails ? static_cast<int>(random() % 100) : INT_MAX;
+      try {
+        cache.expect_copies(copies);
+        cache.expect_uses(uses);
+        for (int layer = 0; layer < 4; ++layer) {
+          if (random() % 8 == 0) continue;
+          model.copy(cache, layer, random() % 6 == 0 ? some() : copied[layer]);
+          model.route(cache, layer, random() % 6 == 0 ? some() : used[layer]);
+        }
+      } catch (const Error& error) {
+        ASSERT_TRUE(fails) << error.what();
+      }
+      cache.expect_nothing();
+    }
+  }
+}
+
 TEST_F(HostCacheTest, InAscendingOrderNoExpertComesBeforeALowerOneWhateverIsCached) {
   std::mt19937 random(18);
   for (const uint64_t budget : {HostStore::least_cache_bytes(model.layers), kMiB, 2 * kMiB}) {

@@ -117,15 +117,15 @@ TEST_F(HostStoreTest, ASecondStoreReadsNothingThatTheFirstKept) {
   random_history(model, store, 1);
 }
 
-TEST_F(HostStoreTest, TheLeastBudgetIsAboutOneExpert) {
+TEST_F(HostStoreTest, TheLeastBudgetIsAnExpertForTheCpuAndOneForAGpu) {
   const RandomExperts model({.layers = 2, .experts = 2, .matrix_bytes = 2 * kMiB});
   const uint64_t least = HostStore::least_cache_bytes(model.layers);
-  EXPECT_LT(least, model.layers.back().expert_bytes() + kMiB + 24 * kKiB);
+  EXPECT_LT(least, 2 * (model.layers.back().expert_bytes() + 24 * kKiB));
   EXPECT_THAT([&] { HostStore(model.layers, HostMode::kCached, *backend, least - 1); },
               test::FailsWith(Fault::kDoesNotFit, "too small"));
   HostStore store(model.layers, HostMode::kCached, *backend, least);
   model.route(store, 1, {1, 0});
-  model.copy(store, 1, {1, 0});  // in pieces
+  model.copy(store, 1, {1, 0});
   EXPECT_EQ(store.disk_reads(), 4U);
 }
 

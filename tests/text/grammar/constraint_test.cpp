@@ -119,11 +119,10 @@ std::string refusal(const auto& action) {
 }
 
 std::vector<TokenId> allowed(TokenFilter& filter) {
-  std::vector<float> logits(tokenizer().size() + 70);  // a model's may be wider than its vocabulary
-  filter.mask(logits);
+  const int width = tokenizer().size() + (filter.restricts() ? 70 : 0);  // a model's may be wider than its vocabulary
   std::vector<TokenId> tokens;
-  for (TokenId token = 0; token < (filter.restricts() ? std::ssize(logits) : tokenizer().size()); ++token) {
-    if (logits[token] == 0) tokens.push_back(token);
+  for (TokenId token = 0; token < width; ++token) {
+    if (filter.allows(token)) tokens.push_back(token);
   }
   return tokens;
 }

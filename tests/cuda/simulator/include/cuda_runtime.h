@@ -24,6 +24,9 @@ using dim3 = simt::Dim3;
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) float4 {
   float x, y, z, w;
 };
@@ -34,10 +37,18 @@ struct alignas(8) float2 {
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = static_cast<float>(std::sin(M_PI * x));
+  *cosine = static_cast<float>(std::cos(M_PI * x));
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-inline float4 __ldcv(const float4* address) { return *address; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+template <class T>
+T __ldcv(const T* address) {
+  return *address;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const uint64_t bytes = (uint64_t{high} << 32) | low;
@@ -65,6 +76,7 @@ T atomicMax(T* address, T value) {
   return std::exchange(*address, std::max(*address, value));
 }
 
+inline void __threadfence() {}
 inline void __threadfence_system() {}
 inline int __syncthreads_count(bool vote, int line = __builtin_LINE()) { return simt::barrier(vote, line); }
 inline void __syncthreads(int line = __builtin_LINE()) { simt::barrier(false, line); }

@@ -29,6 +29,7 @@ inline void store_release(uint32_t* address, uint32_t value) {
 inline int64_t nanoseconds() { return simt::device_time(); }
 
 inline void take_turn() {}
+inline int unhoisted(int value) { return value; }
 
 inline uint32_t pack_halves(float low, float high) {
   // Unlike float_to_half(), the instruction overflows to infinity.
@@ -67,6 +68,20 @@ inline void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t left, u
       const float* row = simt::offered<Operands>(all, 4 * g + holder).a + i / 2 * 2;
       const float* col = simt::offered<Operands>(all, 4 * (2 * t + i % 2) + holder).b;
       c[i] += row[0] * col[0] + row[1] * col[1] + row[4] * col[2] + row[5] * col[3];
+    }
+  }
+}
+
+inline void multiply_bytes(uint32_t (&c)[4], uint32_t top, uint32_t bottom, uint32_t b, uint32_t start) {
+  const uint32_t own[3] = {top, bottom, b};
+  const simt::Offer* all = simt::exchange(own, sizeof own, __LINE__);
+  const int g = threadIdx.x % simt::kLanes / 4;
+  const int t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    c[i] = start;
+    for (int holder = 0; holder < 4; ++holder) {
+      c[i] += __dp4a(simt::offered<int[3]>(all, 4 * g + holder)[i / 2],
+                     simt::offered<int[3]>(all, 4 * (2 * t + i % 2) + holder)[2], 0);
     }
   }
 }

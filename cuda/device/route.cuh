@@ -1,8 +1,9 @@
-// The MoE router's top-k, as Router defines it.
+#pragma once
+
 #include "cuda/device/ranks.cuh"
 
+// The MoE router's top-k, as Router defines it.
 namespace moraine::cuda {
-namespace {
 
 // The place of ranks[own] in descending order, counted from 0. Ties go to the lowest index.
 __device__ __forceinline__ int place_of(int own, const uint32_t* ranks, int count) {
@@ -15,7 +16,7 @@ __device__ __forceinline__ int place_of(int own, const uint32_t* ranks, int coun
   return place;
 }
 
-// A block takes a row and a thread an expert.
+// A block takes a row. It has a thread for each expert, and further threads change no result.
 struct Route {
   static constexpr int kThreads = Routes::kMaxExperts;
 
@@ -31,14 +32,16 @@ struct Route {
   Rows logits;
   Router router;
 
-  __device__ void run() const {
+  __device__ void run() const { run_row(static_cast<int>(blockIdx.x)); }
+
+  __device__ __forceinline__ void run_row(int row) const {
     const int expert = thread_id();
     const bool exists = expert < logits.width;
-    const float logit = exists ? logits.row(blockIdx.x)[expert] : -INFINITY;
+    const float logit = exists ? logits.row(row)[expert] : -INFINITY;
     const float bias = exists && router.bias != nullptr ? router.bias[expert] : 0;
-    const int64_t pair = int64_t{blockIdx.x} * routes.per_token + thread_id();
+    const int64_t pair = int64_t{row} * routes.per_token + thread_id();
     const bool has_route = thread_id() < routes.per_token;
-    if (positions[blockIdx.x] < 0) {
+    if (positions[row] < 0) {
       if (has_route) {
         routes.experts[pair] = -1;
         routes.weights[pair] = 0;
@@ -58,7 +61,7 @@ struct Route {
       const int place = exists ? place_of(expert, shared.ranks, logits.width) : routes.per_token;
       if (place < routes.per_token) shared.picked[place] = expert;
     } else if (has_route) {
-      shared.picked[thread_id()] = router.table[int64_t{router.tokens[blockIdx.x]} * routes.per_token + thread_id()];
+      shared.picked[thread_id()] = router.table[int64_t{router.tokens[row]} * routes.per_token + thread_id()];
     }
     __syncthreads();
     if (!has_route) return;
@@ -114,12 +117,5 @@ struct Route {
     __syncthreads();
   }
 };
-
-}  // namespace
-
-void enqueue(const Queue& queue, const ops::Route& op) {
-  launch(queue, Route{op.batch.positions, op.routes, op.logits, op.router}, op.batch.rows,
-         round_up(op.logits.width, kWarp));
-}
 
 }  // namespace moraine::cuda

@@ -1,4 +1,4 @@
-#include "experts/misses/mailbox_server.h"
+#include "cpu/threads/mailbox_server.h"
 
 #include <gmock/gmock.h>
 
@@ -15,7 +15,7 @@ using testing::ThrowsMessage;
 TEST(MailboxServer, BlamesTheCpuOnlyInTheStepThatTheDeviceAbandoned) {
   cpu::Team team(1);
   const auto backend = cpu::make_backend(team, cpu::select_kernels("portable"));
-  MailboxServer server(*backend, team, {.rows = 1, .width = 8, .experts_per_token = 1}, {0}, [](auto&&...) {});
+  MailboxServer server(*backend, team, {.rows = 1, .width = 8}, {0}, [](auto&&...) {});
   server.end();
   EXPECT_FALSE(server.abandoned());
 
@@ -30,7 +30,7 @@ TEST(MailboxServer, BlamesTheCpuOnlyInTheStepThatTheDeviceAbandoned) {
 TEST(MailboxServer, TheHostDoesNotWaitForAPostThatWillNeverCome) {
   cpu::Team team(1);
   const auto backend = cpu::make_backend(team, cpu::select_kernels("portable"));
-  MailboxServer server(*backend, team, {.rows = 1, .width = 8, .experts_per_token = 1}, {0}, [](auto&&...) {});
+  MailboxServer server(*backend, team, {.rows = 1, .width = 8}, {0}, [](auto&&...) {});
   server.begin(7);
   EXPECT_THAT([&] { server.await(0); }, ThrowsMessage<Error>(HasSubstr("without posting")));
   server.end();
