@@ -32,7 +32,7 @@ CXX_FILES = $(shell find . \( -path './build*' -o -path './.*' \) -prune -o -typ
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: build deb run check test test-bundle test-threads test-asan test-soak fuzz test-real bench gpu-bundle lint lint-includes \
-	lint-format lint-python lint-pages lint-tidy page-tools format clean help configure build-all build-asan build-tsan \
+	lint-format lint-python lint-pages lint-tidy lint-kernels page-tools format clean help configure build-all build-asan build-tsan \
 	build-fuzz
 
 build: configure ## Build build/moraine, and install nothing
@@ -113,6 +113,10 @@ lint-pages: packages-pages
 
 lint-tidy: packages-build packages-python packages-lint configure
 	python3 scripts/tidy.py build $(if $(SINCE),--since $(SINCE) --minutes $(MINUTES))
+
+lint-kernels: packages-build configure $(VENV)/has-kernels ## List each CUDA kernel's registers and loads, and fail on a spill
+	cmake --build build --target moraine_cuda
+	$(VENV)/bin/python scripts/kernel_report.py build
 
 format: packages-lint $(VENV)/has-lint ## Format the C++ and Python sources
 	@clang-format-19 -i $(CXX_FILES)
