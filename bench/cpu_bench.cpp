@@ -186,7 +186,10 @@ void attention(benchmark::State& state, const cpu::Kernels* kernels) {
     }
   }
   for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
-    add(fmt::format("attention/{}", kernels->isa), attention, kernels)->Args({1, 4096})->Args({512, 512});
+    add(fmt::format("attention/{}", kernels->isa), attention, kernels)
+        ->Args({1, 4096})
+        ->Args({1, 16384})
+        ->Args({512, 512});
   }
   return true;
 }();

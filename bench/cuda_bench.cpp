@@ -38,7 +38,10 @@ constexpr OpLimits kGiantLimits{.rows = 2048,
 // A GPU and the memory of one case.
 class Rig {
  public:
-  explicit Rig(const OpLimits& limits = kLimits) { gpu_->reserve(limits); }
+  explicit Rig(const OpLimits& limits = kLimits, const CudaOptions& options = {})
+      : gpu_(open_cuda_backend(0, options)) {
+    gpu_->reserve(limits);
+  }
   Backend* operator->() const { return gpu_.get(); }
 
   // `copies` of the values, one after another.
@@ -141,7 +144,7 @@ class Rig {
   }
 
  private:
-  std::unique_ptr<Backend> gpu_ = open_cuda_backend(0);
+  std::unique_ptr<Backend> gpu_;
   std::vector<Buffer> buffers_;
   std::mt19937 random_{1};
   Segment segment_;
@@ -151,7 +154,7 @@ int argument(const benchmark::State& state, int index) { return static_cast<int>
 
 void project(benchmark::State& state) {
   const auto type = static_cast<DType>(argument(state, 0));
-  Rig gpu;
+  Rig gpu(kLimits, {.int8 = argument(state, 2) != 0});
   const std::vector<Matrix> weights = gpu.matrices(kLayers, type, kQWidth, kWidth);
   const Rows x = gpu.rows(argument(state, 1), kWidth), out = gpu.rows(x.count, kQWidth);
   state.SetLabel(std::string(info(type).name));
@@ -175,12 +178,13 @@ struct AttentionShape {
 
 constexpr AttentionShape kQwen3{kHeads, kLayout}, kGptOssWindow{64, {64, 8, 64}, 128}, kGemma3{16, {64, 8, 256}};
 constexpr AttentionShape kDeepSeekV3{128, {64, 1, 576, 0, DType::kF16, 512}};
+constexpr AttentionShape kExpandedV3{128, {64, 128, 192, 0, DType::kF16, 0, 1, 128}};
 constexpr AttentionShape kDeepSeekV4{64, {32, 1, 512, 0, DType::kF16, 512, 4}, 0, 512};
 
 void attend(benchmark::State& state, const AttentionShape& shape) {
   const KvLayout& layout = shape.layout;
   const int tokens = argument(state, 0), length = argument(state, 1), keys = length / layout.ratio;
-  const OpLimits& limits = layout.latent() ? kGiantLimits : kLimits;
+  const OpLimits& limits = shape.heads > 64 || layout.latent() ? kGiantLimits : kLimits;
   Rig gpu(limits);
   const Batch batch = gpu.batch(tokens, length);
   const std::vector<BlockTable> caches = gpu.caches(keys, layout);
@@ -291,7 +295,7 @@ void route(benchmark::State& state) {
 
 void experts(benchmark::State& state) {
   const int tokens = argument(state, 0);
-  Rig gpu;
+  Rig gpu(kLimits, {.int8 = argument(state, 1) != 0});
   const std::vector<ExpertTable> tables = gpu.experts(true);
   const Rows x = gpu.rows(tokens, kWidth), out = gpu.rows(tokens, kWidth);
   const Routes routes = gpu.routes(tokens);
@@ -300,6 +304,23 @@ void experts(benchmark::State& state) {
 }
 
 // One token's experts, all of one format. The items are weights.
+// KV from pinned RAM to the ring: by one kernel, or by a copy for each slice.
+void stage_slices(benchmark::State& state) {
+  constexpr int kBlocks = 128;
+  const size_t bytes = kLayout.slice_bytes();
+  Rig gpu;
+  std::vector<std::byte*> blocks(kBlocks, gpu.mapped<std::byte>(size_t{kBlocks} * kLayers * bytes));
+  for (size_t block = 0; block < blocks.size(); ++block) blocks[block] += block * kLayers * bytes;
+  ops::StageSlices stage{
+      gpu.put(std::vector<std::byte>(bytes), kBlocks), kBlocks, bytes, gpu.put(blocks), 0, kBlocks, 0, bytes};
+  gpu.time(state, kBlocks * bytes, [&](int layer) {
+    stage.offset = layer * bytes;
+    if (argument(state, 0) != 0) return gpu->run(stage);
+    for (int block = 0; block < kBlocks; ++block)
+      gpu->upload(stage.place_of(block), blocks[block] + stage.offset, bytes);
+  });
+}
+
 void experts_by_format(benchmark::State& state) {
   constexpr int64_t kWeights = int64_t{3} * kPerToken * kWidth * kHidden;
   const auto type = static_cast<DType>(argument(state, 0));
@@ -337,7 +358,8 @@ void answer(const std::stop_token& stop, Mailbox::Slot* slots) {
 void decode_layers(benchmark::State& state) {
   constexpr int kLength = 512;
   const bool resident = argument(state, 0) != 0;
-  Rig gpu;
+  Rig gpu(kLimits, {.is_plain = argument(state, 1) == 0});
+  gpu->announce(Decoding::kAllRows);
   const auto wq = gpu.matrices(kLayers, DType::kQ4_K, kQWidth, kWidth);
   const auto wk = gpu.matrices(kLayers, DType::kQ4_K, kKvWidth, kWidth);
   const auto wv = gpu.matrices(kLayers, DType::kQ6_K, kKvWidth, kWidth);
@@ -394,11 +416,12 @@ void timed(benchmark::internal::Benchmark* cases) {
 
 void by_length(benchmark::internal::Benchmark* cases) { timed(cases->ArgNames({"tokens", "length"})); }
 
-BENCHMARK(decode_layers)->ArgName("resident")->DenseRange(0, 1)->Apply(timed);
+BENCHMARK(decode_layers)->ArgNames({"resident", "fused"})->ArgsProduct({{0, 1}, {0, 1}})->Apply(timed);
 BENCHMARK(project)
-    ->ArgNames({"format", "tokens"})
-    ->ArgsProduct({benchmark::CreateDenseRange(0, kDTypes.size() - 1, 1), {1}})
-    ->ArgsProduct({{static_cast<int>(DType::kQ4_K)}, {4, 16, 17, 512, 2048}})
+    ->ArgNames({"format", "tokens", "int8"})
+    ->ArgsProduct({benchmark::CreateDenseRange(0, kDTypes.size() - 1, 1), {1}, {0}})
+    ->ArgsProduct({{static_cast<int>(DType::kQ4_K)}, {4, 16}, {0}})
+    ->ArgsProduct({{static_cast<int>(DType::kQ4_K)}, {17, 512, 2048}, {0, 1}})
     ->Apply(timed);
 BENCHMARK(logits)->Apply(timed);
 BENCHMARK_CAPTURE(attend, qwen3, kQwen3)->ArgsProduct({{1}, {512, 4096, 32768}})->Args({2048, 2048})->Apply(by_length);
@@ -408,6 +431,7 @@ BENCHMARK_CAPTURE(attend, deepseek_v3, kDeepSeekV3)
     ->ArgsProduct({{1}, {512, 4096, 32768}})
     ->Args({512, 4096})
     ->Apply(by_length);
+BENCHMARK_CAPTURE(attend, deepseek_v3_expanded, kExpandedV3)->Args({512, 4096})->Apply(by_length);
 BENCHMARK_CAPTURE(attend, deepseek_v4, kDeepSeekV4)->ArgsProduct({{1, 512}, {32768}})->Apply(by_length);
 BENCHMARK(select_keys)->ArgsProduct({{1}, {4096, 32768, 1 << 20}})->Args({512, 32768})->Apply(by_length);
 BENCHMARK(project_heads)->ArgName("tokens")->Arg(1)->Arg(4)->Arg(5)->Arg(512)->Apply(timed);
@@ -415,7 +439,12 @@ BENCHMARK(delta_net)->ArgName("tokens")->Arg(1)->Arg(2048)->Apply(timed);
 BENCHMARK(compress)->ArgNames({"tokens", "ratio"})->ArgsProduct({{1, 2048}, {4, 128}})->Apply(timed);
 BENCHMARK(streams)->ArgName("tokens")->Arg(1)->Arg(2048)->Apply(timed);
 BENCHMARK(route)->ArgNames({"tokens", "experts"})->ArgsProduct({{1, 2048}, {256, 512}})->Apply(timed);
-BENCHMARK(experts)->ArgName("tokens")->Arg(1)->Arg(16)->Arg(17)->Arg(512)->Apply(timed);
+BENCHMARK(stage_slices)->ArgName("gathered")->DenseRange(0, 1)->Apply(timed);
+BENCHMARK(experts)
+    ->ArgNames({"tokens", "int8"})
+    ->ArgsProduct({{1, 16}, {0}})
+    ->ArgsProduct({{17, 512, 2048}, {0, 1}})
+    ->Apply(timed);
 BENCHMARK(experts_by_format)->ArgName("format")->DenseRange(0, kDTypes.size() - 1)->Apply(timed);
 BENCHMARK(sample)->ArgName("draws")->DenseRange(0, 1)->Apply(timed);
 

@@ -34,6 +34,7 @@ mkdir -p $bundle/lib
 for file in "${files[@]}"; do strip -o "$bundle/${file##*/}" "$file"; done
 cp --parents -r tests/fixtures tools/oracle/check.py tools/synth_*.py models/demo.gguf $bundle
 rm -r $bundle/tests/fixtures/models-2 # Too large: the check reads these from the sources.
+rm -r $bundle/tests/fixtures/{drafts,kv-*} # No step reads these.
 cp scripts/gpu_check.sh LICENSE $bundle
 echo "commit $(git describe --always --dirty 2>/dev/null || echo unknown), built for sm_$arch" >$bundle/BUILD
 

@@ -4,7 +4,7 @@
 # minutes, and does the most informative things first. With no PART it does `first`.
 #
 #   first      the self-test, the bundled model, every op, pinning, the oracle with experts on both sides, and some speeds
-#   oracle     the oracle under the other placements, and without kernel overlap or graphs
+#   oracle     the oracle under the other placements, in int8, and without fused launches, kernel overlap or graphs
 #   families   the oracle of the newer families (run it in the root of the sources), and six layers of three of them
 #   sanitizer  compute-sanitizer's memcheck, racecheck and synccheck
 #   speed      the speed of Qwen3-30B-A3B (needs 20 GB of RAM, and as much again in /dev/shm or on disk)
@@ -36,7 +36,7 @@ fi
 scratch=$(mktemp -d) || exit
 model_folder=$scratch
 trap 'rm -rf "$scratch" "$model_folder"' EXIT
-unset MORAINE_CUDA_MODULE MORAINE_CUDA_OVERLAP
+unset MORAINE_CUDA_MODULE MORAINE_CUDA_OVERLAP MORAINE_CUDA_INT8
 export MORAINE_REQUIRE_GPU=1 MORAINE_FIXTURES=$PWD/tests/fixtures PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 XDG_CACHE_HOME=$scratch
 readonly PART_SECONDS=${MORAINE_CHECK_SECONDS:-525}
 on_gpu=(--set 'gpu.devices=[0]')
@@ -145,9 +145,9 @@ op_suites() {
 check_ops() {
   local suite test
   for suite in $(op_suites); do
-    step "ops $suite" 60 ./ops_tests --gtest_brief=1 --gtest_filter="On/$suite.*/$ops_device" && continue
-    for test in $(./ops_tests --gtest_list_tests --gtest_filter="On/$suite.*/$ops_device" | awk '/^  / { print $1 }'); do
-      step "  ${test%/*}" 20 ./ops_tests --gtest_brief=1 --gtest_filter="On/$suite.$test"
+    step "ops $suite" 60 ./ops_tests --gtest_brief=1 --gtest_filter="*/$suite.*/$ops_device" && continue
+    for test in $(./ops_tests --gtest_list_tests --gtest_filter="*/$suite.*/$ops_device" | awk '/^  / { print $1 }'); do
+      step "  ${test%/*}" 20 ./ops_tests --gtest_brief=1 --gtest_filter="*/$suite.$test"
     done
   done
 }
@@ -206,6 +206,9 @@ part_oracle() {
   oracle kv-on-host kv.vram=0
   oracle mmap experts.vram=300KiB experts.mode=mmap
   oracle little-ram experts.vram=0 experts.host=200KiB
+  oracle vram-and-ram experts.vram=300KiB kv.vram=128KiB
+  MORAINE_CUDA_INT8=1 oracle int8 experts.vram=300KiB
+  oracle plain experts.vram=300KiB gpu.kernels=plain
   oracle no-overlap experts.vram=300KiB gpu.graphs=no-overlap
   oracle no-graphs experts.vram=300KiB gpu.graphs=off
 }
@@ -230,7 +233,7 @@ part_sanitizer() {
     step "$tool self-test" 120 "${sanitize[@]}" "$tool" ./moraine doctor "${on_gpu[@]}" --set kv.disk=0 --set server.port=0 --set gpu.graphs=off
   done
   for suite in $(op_suites); do
-    step "memcheck $suite" 60 "${sanitize[@]}" memcheck ./ops_tests --gtest_brief=1 --gtest_filter="On/$suite.*/$ops_device"
+    step "memcheck $suite" 60 "${sanitize[@]}" memcheck ./ops_tests --gtest_brief=1 --gtest_filter="*/$suite.*/$ops_device"
   done
 }
 
@@ -240,6 +243,9 @@ part_speed() {
   write_model qwen3-30b-a3b || return
   bench "experts in RAM" 32,512,4096 128 --set experts.vram=0
   bench "all in VRAM" 512,4096 128
+  MORAINE_CUDA_INT8=1 bench "all in VRAM, int8" 512,4096 1 --repeat 1
+  bench "all in VRAM, plain" 512,4096 128 --repeat 1 --set gpu.kernels=plain
+  bench "a pass" 32768 1 --repeat 1 --set experts.vram=0
   bench "eight sequences" 0 128 --sequences 8 --repeat 1 --set experts.vram=0
   bench "a quarter, uniform" 0 128 --set experts.vram="$quarter"
   write_model qwen3-30b-a3b --local || return
@@ -251,7 +257,7 @@ part_speed() {
 
 part_giants() {
   local preset
-  write_model deepseek-v3 --layers 4 && bench "deepseek-v3, in RAM" 512 128 --set experts.vram=0
+  write_model deepseek-v3 --layers 4 && bench "deepseek-v3, in RAM" 512,8192 128 --set experts.vram=0
   for preset in deepseek-v4-flash gpt-oss-120b qwen3-next-80b-a3b; do
     write_model "$preset" --layers 4 && bench "$preset" 512 128 --repeat 1
   done
