@@ -53,7 +53,7 @@ class Array {
 
   std::vector<T> read() const {
     std::vector<T> values(size_);
-    memory_.read(values.data());
+    memory_.read(static_cast<void*>(values.data()));
     return values;
   }
 
