@@ -181,8 +181,13 @@ int ExpertCache::send() {
   return static_cast<int>(moves_.size());
 }
 
+// A queue reports a failure only once, and a step that streams shares this one. So what failed the step may have been
+// one of these uploads.
 void ExpertCache::end_step(bool succeeded) {
-  if (!succeeded) finish_moves();
+  if (!succeeded) {
+    state_ = Moves::kSending;
+    finish_moves();
+  }
   stale_ = !succeeded;
 }
 

@@ -111,6 +111,19 @@ def test_a_prompt_of_several_chunks_gives_the_same_answer_in_a_pass(serve, morai
     assert_equal(answer(server, prompt, 2)[0], answer(serve(model, *sets(*settings)), prompt, 2)[0])
 
 
+@pytest.mark.parametrize("host_tokens", [4096, 512])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3next-odd"])
+def test_a_pass_may_be_longer_than_the_kv_that_vram_holds(serve, moraine, name, host_tokens):
+    model, settings = fixture_file(name), [EXACT, "model.context=2400", "server.parallel=1"]
+    token = plan_of(moraine, model, "gpu.devices=none")["kv_bytes_per_token"]
+    tiers = [f"kv.vram={512 * token}", f"kv.host={host_tokens * token}", "kv.disk=64MiB", "experts.vram=0"]
+    server, alone = serve(model, *sets(EMULATED, *settings, *tiers)), serve(model, *sets(*settings))
+    for length in (1300, 1500):
+        observed, cached = answer(server, prompt_of(1500, 1)[:length], 3)
+        assert_equal(observed, answer(alone, prompt_of(1500, 1)[:length], 3)[0])
+    assert cached >= 1280
+
+
 @pytest.fixture(scope="module")
 def heavy(tmp_path_factory):
     """A model whose experts outweigh all else that crosses the link."""

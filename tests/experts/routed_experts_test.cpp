@@ -227,6 +227,27 @@ TEST_P(PlacedExperts, TheResultIsTheCpusAndEveryPartTakesAShare) {
   }
 }
 
+// Pieces are so small, and the last layer has so few slots, that a long prompt borrows those.
+class LendingCache : public PlacedExperts {};
+INSTANTIATE_TEST_SUITE_P(As, LendingCache, testing::Values(Case{"OneSlot", {{1, 0, 0, 1}}, HostMode::kPinned, 1}),
+                         testing::PrintToStringParamName());
+
+TEST_P(LendingCache, LentSlotsGetTheirExpertsBackEvenAfterAFailure) {
+  std::atomic<unsigned> ops = 0;
+  std::atomic<bool> armed = false;
+  const auto fails = [&](cpu::EmulatedCall call) {
+    return call == cpu::EmulatedCall::kOp && armed && (++ops * 2654435761U >> 16) % 199 == 0;
+  };
+  Rig rig(model, placement(), {.fails = fails});
+  EXPECT_GT(exercise(rig, 10).prompt.uploads, 0U) << "a prompt uploads only what it had borrowed";
+  armed = true;
+  EXPECT_GT(exercise(rig, 210).failures, 0);
+  armed = false;
+  const Totals after = exercise(rig, 60);
+  EXPECT_EQ(after.failures, 0);
+  EXPECT_GT(after.decode.vram_hits(), 0U);
+}
+
 TEST_P(PlacedExperts, ItTakesNoMoreThanItSays) {
   const ExpertPlacement where = placement();
   const Rig rig(model, where);

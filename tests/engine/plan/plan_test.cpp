@@ -416,7 +416,8 @@ TEST(Plan, AGiantGetsLongPassesAndStaysPinnedWhenRamIsALittleShort) {
   model.dense_bytes = model.dense_weights = 5 * kGiB;
   model.layers = layers;
   for (const uint64_t ram : {256 * kGiB, 122 * kGiB}) {
-    const Plan plan = make_plan(model, machine_from({.memory = ram, .gpus = {{24 * kGiB}}}, {}), {});
+    const Plan plan =
+        make_plan(model, machine_from({.memory = ram, .gpus = {{24 * kGiB}}, .disk_free = 1024 * kGiB}, {}), {});
     EXPECT_EQ(plan.limits.pass_rows, 32768) << ram;
     EXPECT_EQ(plan.experts.host, HostMode::kPinned) << ram;
     EXPECT_EQ(plan.experts.fixed.empty(), ram == 256 * kGiB);
