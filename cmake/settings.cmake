@@ -18,6 +18,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GRE
   # It takes a reference that a temporary view returns, such as a Field's text, for one into the view.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>")
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Arithmetic as on x86-64. Here a plain char would be unsigned, and the compiler would fuse a * b + c in some copies of
+  # a loop and not in others, which could make a token's bits depend on its batch. -Wno-psabi drops notes about GCC 9.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsigned-char;-ffp-contract=off;-Wno-psabi>")
+endif()
 if(MORAINE_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()

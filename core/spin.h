@@ -16,6 +16,8 @@ class Spin {
     }
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // Arm's own hint, `yield`, takes no time on a core that has one thread.
 #endif
     return false;
   }

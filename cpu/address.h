@@ -6,7 +6,7 @@ namespace moraine::cpu {
 
 // The emulated device's addresses have this bit set, so host code that reads through one faults, as it would with a
 // CUDA pointer. Kernels clear the bit from the addresses that they find in tables; the emulated back end clears it from
-// all the others.
+// all the others. The bit is above any address on x86-64 and aarch64, and below the top byte, which aarch64 ignores.
 inline constexpr uintptr_t kDeviceTag = uintptr_t{1} << 54;
 
 template <class T>

@@ -123,7 +123,7 @@ readonly FALLBACKS='falling back|planning again|no room to pin|\[  SKIPPED \]'
 describe_host() {
   record+=("$(./moraine --version 2>&1), $(cat BUILD)"
     "$(. /etc/os-release && echo "$PRETTY_NAME"), Linux $(uname -r)"
-    "$(sed -n 's/^model name\s*: //p;T;q' /proc/cpuinfo), $(nproc) threads, $(awk '/^MemTotal/ { printf "%.0f", $2 / 2^20 }' /proc/meminfo) GiB")
+    "$(sed -n 's/^model name\s*: //p;T;q' /proc/cpuinfo | grep . || uname -m), $(nproc) threads, $(awk '/^MemTotal/ { printf "%.0f", $2 / 2^20 }' /proc/meminfo) GiB")
   if $simulated; then
     record+=("SIMULATED: no GPU took part, and the figures mean nothing")
   else

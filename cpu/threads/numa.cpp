@@ -11,7 +11,10 @@
 namespace moraine::cpu {
 namespace {
 
-constexpr uintptr_t kSmallPage = 4096, kHugePage = uintptr_t{2} << 20;
+constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+
+// 4 KiB on x86-64. On aarch64 it may also be 16 or 64.
+uintptr_t small_page() { return getpagesize(); }
 
 // Whether the process was given a NUMA memory policy, as by numactl. A process that may not ask cannot have set one.
 bool has_memory_policy() {
@@ -22,8 +25,9 @@ bool has_memory_policy() {
 void touch_from(const Cpus& cpus, std::span<const PagePlan::Run> runs, std::span<std::byte> memory) {
   const ScopedBinding binding(cpus);
   const auto base = reinterpret_cast<uintptr_t>(memory.data());
+  const uintptr_t page = small_page();
   for (const auto& [begin, end] : runs) {
-    for (uintptr_t at = std::max(begin, base); at < std::min(end, base + memory.size()); at += kSmallPage) {
+    for (uintptr_t at = std::max(begin, base); at < std::min(end, base + memory.size()); at += page) {
       *static_cast<volatile std::byte*>(&memory[at - base]) = std::byte{0};
     }
   }
@@ -52,7 +56,7 @@ PagePlan plan_pages(const Topology& topology, std::span<const Matrix> matrices) 
   // A border misplaces a quarter of a page on average, so shares of four huge pages are 94% local.
   const auto is_large = [&](const Matrix& matrix) { return matrix.bytes() >= 4 * kHugePage * topology.nodes(); };
   PagePlan plan{std::ranges::all_of(matrices, is_large), std::vector<std::vector<PagePlan::Run>>(topology.nodes())};
-  const uintptr_t page = plan.huge ? kHugePage : kSmallPage;
+  const uintptr_t page = plan.huge ? kHugePage : small_page();
   for (const Matrix& matrix : matrices) {
     const auto border = [&](int node) {
       const std::byte* row = matrix.data + topology.first_row(node, matrix.rows) * matrix.row_bytes();

@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <numeric>
@@ -24,7 +25,8 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr size_t kPage = 4096, kHugePage = 2 << 20;
+const size_t kPage = getpagesize();
+constexpr size_t kHugePage = 2 << 20;
 
 // Nodes of these sizes, whose processors no machine has: binding to them is refused.
 std::vector<Cpus> made_up(std::initializer_list<int> sizes) {
@@ -209,6 +211,7 @@ double local_share(const Topology& topology, const Stack& stack, size_t page) {
 }
 
 TEST(PagePlanTest, SmallMatricesGiveUpHugePagesToBeLocal) {
+  if (kPage != 4096) GTEST_SKIP() << "these shares are for pages of 4 KiB";
   EXPECT_GT(local_share({2, {}, made_up({1, 1})}, {16, 768, 2048}, kPage), 0.99);
   EXPECT_GT(local_share({8, {}, made_up({3, 1, 2, 2})}, {16, 2048, 768}, kPage), 0.98);
 }
