@@ -1,5 +1,9 @@
 #include "cpu/kernels.h"
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 #include "core/error.h"
 #include "core/log.h"
 #include "cpu/probe/amx_probe.h"
@@ -16,6 +20,9 @@ namespace avx512 {
 extern const Kernels kKernels;
 extern const Kernels kAmxKernels;
 }  // namespace avx512
+namespace neon {
+extern const Kernels kKernels;
+}
 
 namespace {
 
@@ -48,8 +55,17 @@ std::vector<const Kernels*> find_kernels([[maybe_unused]] bool try_amx) {
       if (works) supported.push_back(&avx512::kAmxKernels);
     }
   }
+#elif defined(__aarch64__)
+  // No processor has dot products without the rest of Armv8.2.
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) supported.push_back(&neon::kKernels);
 #endif
   return supported;
+}
+
+// What an instruction set needs that its name does not say, for an error.
+std::string_view needs_of(std::string_view isa) {
+  if (isa == "avx512") return " (VNNI is needed)";
+  return isa == "neon" ? " (aarch64 with dot products is needed)" : "";
 }
 
 }  // namespace
@@ -64,8 +80,7 @@ const Kernels& select_kernels(std::string_view isa) {
     if (kernels->isa == isa) return *kernels;
   }
   fail(Fault::kDoesNotFit, "cpu.isa is {}, which this {} lacks{}: its best is \"{}\"", quote(isa),
-       isa == "amx" && has_amx() ? "system" : "processor", isa == "avx512" ? " (VNNI is needed)" : "",
-       supported_kernels().back()->isa);
+       isa == "amx" && has_amx() ? "system" : "processor", needs_of(isa), supported_kernels().back()->isa);
 }
 
 }  // namespace moraine::cpu

@@ -38,6 +38,9 @@ if(TARGET moraine_avx512)
   target_sources(cpu_tests PRIVATE $<TARGET_OBJECTS:moraine_avx512_simde>)
   add_test(NAME IsaObjects.ShareNoCode COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cpu/share_no_code.sh
            $<TARGET_OBJECTS:moraine_avx2> $<TARGET_OBJECTS:moraine_avx512> COMMAND_EXPAND_LISTS)
+elseif(TARGET moraine_neon)
+  add_test(NAME IsaObjects.ShareNoCode COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cpu/share_no_code.sh
+           $<TARGET_OBJECTS:moraine_neon> COMMAND_EXPAND_LISTS)
 endif()
 moraine_tests(tiers tiers moraine_tiers moraine_cpu)
 moraine_tests(experts experts moraine_experts)

@@ -182,7 +182,7 @@ class Group {
  private:
   static constexpr int kPartKeys = kLanes / kQueries;  // whose scores fill a vector
   static constexpr int kParts = kKeys / kPartKeys;
-  static constexpr int kStrip = smaller(kLanes / kQueries, 8);  // vectors of values that are mixed at a time
+  static constexpr int kStrip = smaller(kSumVectors / kQueries, 8);  // vectors of values that are mixed at a time
 
   int query_of(int q) const { return first_ + smaller(q, count_ - 1); }
   MORAINE_INLINE float weight(int key, int q) const {

@@ -18,14 +18,12 @@ class ParkedSigns {
 
 // Tops each byte's seven signs with the one that makes the number of negatives even.
 MORAINE_INLINE Words8 complete_signs(Words8 sevens) {
-  const __m256i parities =
-      _mm256_setr_epi64x(0x8000008000808000, 0x0080800080000080, 0x8000008000808000, 0x0080800080000080);
-  return sevens | Words8(_mm256_shuffle_epi8(parities, __m256i((sevens ^ (sevens >> 4)) & 0x0f0f0f0fU)));
+  return sevens | pick_bytes8(0x8000008000808000, 0x0080800080000080, (sevens ^ (sevens >> 4)) & 0x0f0f0f0fU);
 }
 
 // complete_signs() for lanes that each pack four fields of seven bits.
 MORAINE_INLINE Words8 unpack_signs(Words8 fields) {
-  const auto halves = Words8(_mm256_blend_epi16(__m256i(fields), __m256i(fields << 2), 0xaa));
+  const Words8 halves = blend_shorts(fields, fields << 2);
   return complete_signs((halves & 0x007f007fU) | ((halves << 1) & 0x7f007f00U));
 }
 
@@ -65,14 +63,12 @@ struct Decoder<quant::IQ1_M> {
 
   // 32 nibbles, a byte each and not masked.
   MORAINE_INLINE static Words8 spread(const std::byte* at) {
-    const auto wide = Words8(_mm256_cvtepu8_epi16(read<__m128i>(at)));
+    const Words8 wide = sixteen_bytes(at);
     return wide | (wide << 4);
   }
   MORAINE_INLINE Factors factors() const {
     const auto all = read<uint64_t>(span + 48);
-    const auto words = Words8(_mm256_set1_epi64x(static_cast<int64_t>(all)));
-    const Words8 run =
-        __builtin_shufflevector(words, words, 0, 0, 0, 0, 5, 5, 5, 5) >> Words8{0, 6, 16, 22, 0, 6, 16, 22};
+    const Words8 run = four_of_each_word(all) >> Words8{0, 6, 16, 22, 0, 6, 16, 22};
     const Floats8 unit = splat_half(quant::IQ1_M::scale_bits(all)) * 0.125F;
     return {{odd_scales(unit, run & 7), odd_scales(unit, (run >> 3) & 7)}};
   }
@@ -87,8 +83,7 @@ template <>
 struct Decoder<quant::IQ2_XXS> {
   const std::byte* span;
   Entries<quant::kIq2Xxs, ByteIndices<8>> entries{{span + 2}};
-  Words8 rest = Words8(_mm256_permute4x64_epi64(
-      __m256i(_mm256_shuffle_ps(read<Floats8>(span + 2), read<Floats8>(span + 34), 0xdd)), 0xd8));
+  Words8 rest = odd_words(span + 2);
   ParkedSigns signs{unpack_signs(rest)};
 
   MORAINE_INLINE Factors factors() const { return {{odd_scales(splat_half(span) * 0.125F, rest >> 28)}}; }
@@ -102,9 +97,8 @@ template <>
 struct Decoder<quant::IQ2_XS> {
   const std::byte* span;
   Entries<quant::kIq2Xs, NineBitIndices> entries{{span + 2}};
-  __m256i sevens = _mm256_packus_epi16(_mm256_srli_epi16(read<__m256i>(span + 2), 9),
-                                       _mm256_srli_epi16(read<__m256i>(span + 34), 9));
-  ParkedSigns signs{complete_signs(Words8(_mm256_permute4x64_epi64(sevens, 0xd8)))};
+  Words8 sevens = top_seven_bits(span + 2);
+  ParkedSigns signs{complete_signs(sevens)};
 
   MORAINE_INLINE Factors factors() const { return iq2_scales(span, 66); }
   template <int kVector>

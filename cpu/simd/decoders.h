@@ -9,28 +9,11 @@
 // layouts.
 namespace moraine::cpu::MORAINE_ISA {
 
-// The first four bytes of each of eight blocks; of blocks under 20 bytes, only what precedes their nibbles.
-template <int kBytes>
-MORAINE_INLINE Words8 openings(const std::byte* span) {
-  if constexpr (kBytes < 20) {
-    // One load holds two openings, a half of the vector each. Pair i is read so that they fall in lanes i and i + 4.
-    const auto pair = [&](int i) __attribute__((always_inline)) { return read<__m256i>(span + (2 * kBytes - 4) * i); };
-    const auto all = Words8(_mm256_blend_epi32(
-        _mm256_blend_epi32(_mm256_blend_epi32(pair(0), pair(1), 0x22), pair(2), 0x44), pair(3), 0x88));
-    return __builtin_shufflevector(all, all, 0, 4, 1, 5, 2, 6, 3, 7) >>
-           (Words8{0, 8, 0, 8, 0, 8, 0, 8} * (kBytes - 16));
-  } else {
-    return gather<uint32_t>([&](int block) __attribute__((always_inline)) { return span + block * kBytes; });
-  }
-}
-
 // The first two f16 values of each of eight blocks: the scales, and the offsets of a format that has them.
 template <int kBytes>
 MORAINE_INLINE Factors leading_halves(const std::byte* span) {
-  const __m128i apart = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-  const __m256i sorted = _mm256_permute4x64_epi64(
-      _mm256_shuffle_epi8(__m256i(openings<kBytes>(span)), _mm256_set_m128i(apart, apart)), 0xd8);
-  return {{_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1))}};
+  const auto [scales, offsets] = split_halves(openings<kBytes>(span));
+  return {{scales, offsets}};
 }
 
 // The nibbles that end each block of 32 weights.
@@ -116,9 +99,7 @@ struct Decoder<quant::MXFP4> {
   const std::byte* span;
 
   // The two scales below the range of normal floats become zero: subnormals are slow.
-  MORAINE_INLINE Factors factors() const {
-    return {{Floats8(Words8(_mm256_subs_epu8(__m256i(openings<17>(span) & 0xff), _mm256_set1_epi32(1))) << 23)}};
-  }
+  MORAINE_INLINE Factors factors() const { return {{Floats8(one_less(openings<17>(span) & 0xff) << 23)}}; }
   template <int kVector, auto kOrder = in_order>
   MORAINE_INLINE Words choices() const {
     return read_field<last_nibbles<17>, kVector, kOrder>(span);
@@ -135,29 +116,24 @@ struct Decoder<quant::NVFP4> {
 
   // Both groups of a run read its 16 bytes. Each then takes its own eight twice, for the low and the high nibbles.
   static constexpr Field whole_run(int g) { return {36 * (g / 4) + 4 + 16 * (g / 2 % 2), 0}; }
-  static constexpr int own_word(int lane) { return lane / 4 * 4 + lane / 4 % 2 * 2 + lane % 2; }
+  template <int kVector>
+  static constexpr int own_word(int lane) {
+    return lane / 4 * 4 + (kVector * kQuads + lane / 4) % 2 * 2 + lane % 2;
+  }
   static constexpr uint32_t shifts(int lane) { return lane / 2 % 2 * 4; }
 
   // The scales of the 16 groups that the bytes of `order` name, as two vectors.
-  MORAINE_INLINE Factors scales(__m128i order) const {
-    const auto four = [&](int block)
-                          __attribute__((always_inline)) { return _mm_set1_epi32(read<int32_t>(span + 36 * block)); };
-    const __m128i bytes = _mm_shuffle_epi8(
-        _mm_blend_epi32(_mm_blend_epi32(four(0), four(1), 0x02), _mm_blend_epi32(four(2), four(3), 0x08), 0x0c), order);
-    const __m128i nan = _mm_set1_epi8(quant::NVFP4::kNanScale);  // also the mask of all but the sign
-    const __m256i halves =
-        _mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_andnot_si128(_mm_cmpeq_epi8(bytes, nan), bytes & nan)), 7);
+  MORAINE_INLINE Factors scales(Quad order) const {
+    static_assert(quant::NVFP4::kNanScale == 0x7f);
+    const Quad codes = four_words([&](int block) __attribute__((always_inline)) { return span + 36 * block; });
     constexpr float kHalved = kE4m3PerHalf / 2;
-    return {{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * kHalved,
-             _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * kHalved}};
+    return {{e4m3_as_halves(codes, order, 0) * kHalved, e4m3_as_halves(codes, order, 1) * kHalved}};
   }
-  MORAINE_INLINE Factors factors() const {
-    return scales(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
-  }
+  MORAINE_INLINE Factors factors() const { return scales(quad_of(0x0e0c0a0806040200, 0x0f0d0b0907050301)); }
   template <int kVector>
   MORAINE_INLINE Words codes() const {
     const Words bytes = read_field<whole_run, kVector>(span);
-    return look_up(quant::NVFP4::kLevels, shuffle<own_word>(bytes, bytes) >> constant<shifts>());
+    return look_up(quant::NVFP4::kLevels, shuffle<own_word<kVector>>(bytes, bytes) >> constant<shifts>());
   }
 };
 
@@ -186,10 +162,8 @@ struct Decoder<quant::Q3_K> {
   static constexpr Field third(int g) { return {16 * (g % 2), g / 2 - 2}; }
   MORAINE_INLINE Factors factors() const {
     const Words8 words = eight_pairs(span + 94);  // The nibbles are in lanes 1 to 4, and the pairs in 5 and 6.
-    const Words8 nibbles =
-        __builtin_shufflevector(words, words, 1, 2, 3, 4, 1, 2, 3, 4) >> Words8{0, 0, 0, 0, 4, 4, 4, 4};
-    const Words8 pairs =
-        __builtin_shufflevector(words, words, 5, 6, 5, 6, 5, 6, 5, 6) >> Words8{0, 0, 2, 2, 4, 4, 6, 6};
+    const Words8 nibbles = permute<1, 2, 3, 4, 1, 2, 3, 4>(words) >> Words8{0, 0, 0, 0, 4, 4, 4, 4};
+    const Words8 pairs = permute<5, 6, 5, 6, 5, 6, 5, 6>(words) >> Words8{0, 0, 2, 2, 4, 4, 6, 6};
     const Words8 both = (nibbles & 0x0f0f) | ((pairs & 0x0303) << 4);
     const Floats8 scale = splat_half(span + 108);
     return {{scale * to_floats8((both & 0xff) - 32), scale * to_floats8((both >> 8) - 32)}};
@@ -210,10 +184,9 @@ struct Decoder<quant::Q4_K> {
     const auto header = read<Words4>(span);
     const Words4 own = __builtin_shufflevector(header, header, 1, 3, 2, 3) >> Words4{0, 0, 0, 4};
     const Words4 top = __builtin_shufflevector(header, header, 1, 1, 2, 2) >> 2;
-    const auto bytes = __m128i((own & Words4{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f}) |
-                               (top & Words4{0, 0x30303030, 0, 0x30303030}));
-    return {{splat_half(span) * _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)),
-             -splat_half(span + 2) * _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_unpackhi_epi64(bytes, bytes)))}};
+    const auto bytes = Quad((own & Words4{0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f}) |
+                            (top & Words4{0, 0x30303030, 0, 0x30303030}));
+    return {{splat_half(span) * bytes_to_floats8(bytes, 0), -splat_half(span + 2) * bytes_to_floats8(bytes, 1)}};
   }
   template <int kVector>
   MORAINE_INLINE Words codes() const {

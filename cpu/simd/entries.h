@@ -32,11 +32,10 @@ struct ByteIndices {
 
   static constexpr int place(int i) { return i; }
   MORAINE_INLINE size_t operator[](int i) const { return read<uint8_t>(at + i / 4 * kStep + i % 4); }
-  MORAINE_INLINE __m256i half(int which) const {
+  MORAINE_INLINE Words8 half(int which) const {
     static_assert(kStep == 4 || kStep == 8);
-    if constexpr (kStep == 4) return _mm256_cvtepu8_epi16(read<__m128i>(at + 16 * which));
-    const __m128i widen = _mm_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11, -1);
-    return _mm256_shuffle_epi8(read<__m256i>(at + 32 * which), _mm256_set_m128i(widen, widen));
+    if constexpr (kStep == 4) return sixteen_bytes(at + 16 * which);
+    return bytes_of_even_words(at + 32 * which);
   }
 };
 
@@ -45,7 +44,7 @@ struct NineBitIndices {
   const std::byte* at;
 
   static constexpr int place(int i) { return i; }
-  MORAINE_INLINE __m256i half(int which) const { return __m256i(read<Words8>(at + 32 * which) & 0x01ff01ffU); }
+  MORAINE_INLINE Words8 half(int which) const { return read<Words8>(at + 32 * which) & 0x01ff01ffU; }
 };
 
 // Low bytes in memory and high bytes in a vector.
@@ -54,10 +53,7 @@ struct SplitIndices {
   Words8 high;
 
   static constexpr int place(int i) { return i / 8 % 2 * 16 + i / 16 * 8 + i % 8; }
-  MORAINE_INLINE __m256i half(int which) const {
-    return which == 0 ? _mm256_unpacklo_epi8(read<__m256i>(low), __m256i(high))
-                      : _mm256_unpackhi_epi8(read<__m256i>(low), __m256i(high));
-  }
+  MORAINE_INLINE Words8 half(int which) const { return interleave_bytes(read<Words8>(low), high, which); }
 };
 
 // Looks each entry up with a load of its own. Indices that are not plain bytes are first parked in memory.
@@ -75,10 +71,15 @@ class LoadedEntries {
   template <int kVector>
   MORAINE_INLINE Words values() const {
     constexpr int kPerRun = OperandSpan::kRun / sizeof(EntryOf<kBook>);
+#ifdef MORAINE_NEON
+    return gather_quad<EntryOf<kBook>>(
+        [&](int i) __attribute__((always_inline)) { return &kBook.entries[index(kPerRun / 2 * kVector + i)]; });
+#else
     return join_runs<kVector>([&](int run) __attribute__((always_inline)) {
       return gather<EntryOf<kBook>>(
           [&](int i) __attribute__((always_inline)) { return &kBook.entries[index(kPerRun * run + i)]; });
     });
+#endif
   }
 
  private:
@@ -131,7 +132,7 @@ class PickedEntries {
              Shorts{(kPair % Book::kPairs * Book::kFieldBits)...};
     }(std::make_integer_sequence<int, 32>{});
     constexpr uint32_t kFields = ((1U << Book::kFieldBits) - 1) * quant::kEachByte;
-    return pick_bytes(_mm_set_epi64x(0, kBook.all_levels), Words(pairs) & kFields);
+    return pick_bytes(quad_of(kBook.all_levels, 0), Words(pairs) & kFields);
   }
 
  private:

@@ -68,7 +68,7 @@ MORAINE_INLINE Words read_field(const std::byte* span) {
 
 // The codes that the low nibbles of some bytes stand for.
 MORAINE_INLINE Words look_up(quant::Levels levels, Words nibbles) {
-  return pick_bytes(_mm_set_epi64x(levels.high, levels.low), nibbles & 0x0f0f0f0fU);
+  return pick_bytes(quad_of(levels.low, levels.high), nibbles & 0x0f0f0f0fU);
 }
 
 // The codes of one vector, given those of any run.
@@ -76,32 +76,12 @@ template <int kVector, class OfRun>
 MORAINE_INLINE Words join_runs(const OfRun& of_run) {
 #ifdef MORAINE_512
   return concatenate(of_run(2 * kVector), of_run(2 * kVector + 1));
+#elif defined(MORAINE_NEON)
+  return kVector % 2 == 0 ? of_run(kVector / 2).low : of_run(kVector / 2).high;
 #else
   return of_run(kVector);
 #endif
 }
-
-// The 32 bytes made of the Entry at address(0), the one at address(1) and so on. A broadcast from memory takes no
-// arithmetic unit and a blend takes any, which beats both inserts and the gather instructions.
-template <class Entry, class Address>
-MORAINE_INLINE Words8 gather(const Address& address) {
-  if constexpr (sizeof(Entry) == 8) {
-    const auto at = [&](int i) __attribute__((always_inline)) { return _mm256_set1_epi64x(read<int64_t>(address(i))); };
-    return Words8(
-        _mm256_blend_epi32(_mm256_blend_epi32(at(0), at(1), 0x0c), _mm256_blend_epi32(at(2), at(3), 0xc0), 0xf0));
-  } else {
-    const auto two = [&](int i) __attribute__((always_inline)) {
-      return _mm256_blend_epi32(_mm256_set1_epi32(read<int32_t>(address(i))),
-                                _mm256_set1_epi32(read<int32_t>(address(i + 1))), 0xaa);
-    };
-    return Words8(
-        _mm256_blend_epi32(_mm256_blend_epi32(two(0), two(2), 0xcc), _mm256_blend_epi32(two(4), two(6), 0xcc), 0xf0));
-  }
-}
-
-// Eight numbers of one or two bytes, a lane each.
-MORAINE_INLINE Words8 eight_bytes(const std::byte* at) { return Words8(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
-MORAINE_INLINE Words8 eight_pairs(const std::byte* at) { return Words8(_mm256_cvtepu16_epi32(read<__m128i>(at))); }
 
 // Eight fields of kWidth bits from one word, a lane each.
 template <uint32_t kWidth>
@@ -109,7 +89,6 @@ MORAINE_INLINE Words8 eight_fields(uint32_t word) {
   return ((Words8{} + word) >> (Words8{0, 1, 2, 3, 4, 5, 6, 7} * kWidth)) & ((1U << kWidth) - 1);
 }
 
-MORAINE_INLINE Floats8 splat_half(uint16_t bits) { return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<int16_t>(bits))); }
 MORAINE_INLINE Floats8 splat_half(const std::byte* at) { return splat_half(read<uint16_t>(at)); }
 MORAINE_INLINE Floats8 to_floats8(Words8 small) { return to_floats8(Ints8(small)); }
 

@@ -10,7 +10,7 @@ namespace moraine::cpu::MORAINE_ISA {
 namespace {
 
 constexpr int kTileRows = 4;
-constexpr int kTileTokens = kLanes / kTileRows;
+constexpr int kTileTokens = kSumVectors / kTileRows;
 constexpr int kMostStagedCols = 8192;  // 64 KiB of stack
 
 template <class Format>
@@ -36,7 +36,7 @@ MORAINE_INLINE Floats widen(const std::byte* at) {
 template <class Format, int kTokens>
 [[gnu::noinline]] void multiply_tile(const std::byte* const (&rows)[kTileRows], int cols, float unit,
                                      const std::byte* const* x, float* out, int stride, const std::byte* ahead) {
-  Floats sums[kLanes] = {};
+  Floats sums[kSumVectors] = {};
   const auto add = [&](int col, int count) __attribute__((always_inline)) {
     Floats weights[kTileRows];
     for (int r = 0; r < kTileRows; ++r) {
@@ -55,10 +55,19 @@ template <class Format, int kTokens>
     add(col, kLanes);
   }
   if (col < cols) add(col, cols - col);
+#ifdef MORAINE_NEON
+  static_assert(kTileRows == kLanes);
+  for (int t = 0; t < kTokens; ++t) {
+    Floats own[kLanes];
+    for (int r = 0; r < kTileRows; ++r) own[r] = sums[t * kTileRows + r];
+    write(out + t * stride, row_sums(own) * unit);
+  }
+#else
   float totals[kLanes];
   write(totals, row_sums(sums) * unit);
   for (int t = 0; t < kTokens; ++t)
     __builtin_memcpy(out + t * stride, totals + t * kTileRows, kTileRows * sizeof(float));
+#endif
 }
 
 // Multiplies the kTileRows rows from number `row` on, which are at `rows`, by the tokens [first, last).

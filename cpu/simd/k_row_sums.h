@@ -141,7 +141,7 @@ class RowSum<quant::Q4_K> {
     for (int half = 0; half < 2; ++half) {
       write(arranged.pieces[place / kPieceRuns].codes[run % 2][half][lane / 4], half_of_run(x[span], run, half));
     }
-    const __m256i eights = sums_of_eight(read<__m256i>(x[span].codes + OperandSpan::kRun * run));
+    const __m256i eights = sums_of_eight(read<Words8>(x[span].codes + OperandSpan::kRun * run));
     arranged.sums[lane][0] = 0;
     arranged.sums[lane][1] = static_cast<int16_t>(eights[0] + eights[1] + eights[2] + eights[3]);
     arranged.scales[lane] = x[span].scales[run] / kUnit;
@@ -240,7 +240,7 @@ class RowSum<quant::Q6_K> {
   }
 
   MORAINE_INLINE static void arrange(const OperandSpan* x, int /*count*/, int span, int run, Arranged* all) {
-    const __m256i eights = sums_of_eight(read<__m256i>(x[span].codes + OperandSpan::kRun * run));
+    const __m256i eights = sums_of_eight(read<Words8>(x[span].codes + OperandSpan::kRun * run));
     for (int eight = 0; eight < 4; ++eight) {
       const int group = 2 * run + eight / 2;
       const int vector = group / kQuads;

@@ -9,13 +9,9 @@ namespace moraine::cpu::MORAINE_ISA {
 // For each run of a span, the f16 scale that opens its block. A block has two or four runs.
 template <class Format>
 MORAINE_INLINE Factors block_scales(const std::byte* span) {
-  const auto of = [&](int run) __attribute__((always_inline)) {
-    return _mm_set1_epi16(read<int16_t>(span + run * OperandSpan::kRun / Format::kWeights * Format::kBytes));
-  };
-  if constexpr (Format::kWeights == 4 * OperandSpan::kRun)
-    return {{_mm256_cvtph_ps(_mm_blend_epi32(of(0), of(4), 0x0c))}};
-  return {{_mm256_cvtph_ps(
-      _mm_blend_epi32(_mm_blend_epi32(of(0), of(2), 0x02), _mm_blend_epi32(of(4), of(6), 0x08), 0x0c))}};
+  return {{repeated_halves<Format::kWeights / OperandSpan::kRun>([&](int run) __attribute__((always_inline)) {
+    return span + run * OperandSpan::kRun / Format::kWeights * Format::kBytes;
+  })}};
 }
 
 template <>

@@ -1,9 +1,14 @@
 // The decode mat-vec: quantised weights times a few tokens, with the format's decoder fused into the loop.
 
 #include "cpu/simd/entry.h"
+#include "cpu/simd/prefetch.h"
+#include "cpu/simd/row_sum.h"
+
+// These specialisations are built around x86's 16-bit multiplications and shuffles. On NEON the general RowSum serves.
+#ifndef MORAINE_NEON
 #include "cpu/simd/k_row_sums.h"
 #include "cpu/simd/lane_row_sum.h"
-#include "cpu/simd/prefetch.h"
+#endif
 
 namespace moraine::cpu::MORAINE_ISA {
 namespace {

@@ -9,7 +9,7 @@ namespace moraine::cpu::MORAINE_ISA {
 namespace {
 
 // As many tokens as there are registers for their integer products. The chains are in memory.
-constexpr int kTileTokens = kLanes == 16 ? 6 : 4;
+constexpr int kTileTokens = kLanes == 8 ? 4 : 6;
 
 // A row that is longer than a panel needs every token's chains kept from one panel to the next. There is room for so
 // many tiles' chains, and more tokens than that unpack the weights again.
@@ -43,6 +43,16 @@ MORAINE_INLINE void multiply_run(const PanelSpan& panel, const OperandSpan* cons
     for (int t = 0; t < kTokens; ++t) {
       for (auto& dot : dots[t]) dot = DotSum<L::kBits>(Ints{} + (L::kBiased ? x[t][span].biases[part][run] : 0));
     }
+#ifdef MORAINE_NEON
+    // SDOT broadcasts a lane itself, so one load of a token's codes serves four steps.
+    unroll<kSteps * kTokens>([&](auto i) __attribute__((always_inline)) {
+      constexpr int kStep = i / kTokens, kToken = i % kTokens;
+      const auto sixteen = read<Words>(x[kToken][span].codes + 4 * kSteps * group + kStep / 4 * 16);
+      for (int v = 0; v < kVectors; ++v) {
+        dots[kToken][v].template add_lane<kStep % 4>(panel.codes[kSteps * group + kStep][v], sixteen);
+      }
+    });
+#else
 #pragma GCC unroll 8
     for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 8
@@ -51,6 +61,7 @@ MORAINE_INLINE void multiply_run(const PanelSpan& panel, const OperandSpan* cons
         for (int v = 0; v < kVectors; ++v) dots[t][v].add(panel.codes[kSteps * group + step][v], four, step);
       }
     }
+#endif
     Floats* chain = chains.of(chain_of[part]);
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) {
@@ -109,13 +120,16 @@ constexpr LayoutKernels kKernelsFor = []<int... kFewer>(std::integer_sequence<in
 }(std::make_integer_sequence<int, kTileTokens>{});
 
 // A format takes the first layout that serves it. VNNI's speed does not depend on the codes' width, so AVX-512 needs
-// few.
+// few. SDOT's depends only on whether they must be centred.
 constexpr LayoutKernels kLayouts[] = {
 #ifdef MORAINE_512
     kKernelsFor<8, 1, false>,
     kKernelsFor<8, 1, true>,
     kKernelsFor<8, 2, false>,
     kKernelsFor<8, 2, true>,
+#elif defined(MORAINE_NEON)
+    kKernelsFor<7, 1, false>, kKernelsFor<8, 1, false>, kKernelsFor<7, 1, true>,
+    kKernelsFor<7, 2, false>, kKernelsFor<7, 2, true>,
 #else
     kKernelsFor<4, 1, false>, kKernelsFor<5, 1, false>, kKernelsFor<7, 1, false>, kKernelsFor<8, 1, false>,
     kKernelsFor<4, 1, true>,  kKernelsFor<5, 1, true>,  kKernelsFor<5, 2, false>, kKernelsFor<6, 2, false>,

@@ -14,18 +14,14 @@ MORAINE_INLINE void quantise_run(const float* x, int zero, int parts, OperandSpa
   Floats8 peak{};
   for (int i = 0; i < 4; ++i) {
     values[i] = read<Floats8>(x + 8 * i);
-    peak = larger(peak, Floats8(Ints8(values[i]) & INT32_MAX));
+    peak = larger8(peak, Floats8(Ints8(values[i]) & INT32_MAX));
   }
   const float scale = largest_of(peak) / 127;
   const float inverse = scale > 1e-30F ? 1 / scale : 0;
-  __m256i codes[4];
-  for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(values[i] * inverse);
-  const __m256i packed =
-      _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
-  const __m256i ordered = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-  write(span.codes + kRun * run, ordered);
+  const Words8 codes = round_to_bytes(values, inverse);
+  write(span.codes + kRun * run, codes);
 
-  const __m256i eights = sums_of_eight(ordered);
+  const auto eights = sums_of_eight(codes);
   const auto low = static_cast<int>(eights[0] + eights[1]);
   const auto high = static_cast<int>(eights[2] + eights[3]);
   span.scales[run] = scale;

@@ -32,12 +32,14 @@ MORAINE_INLINE Ints products(const Decoder<Format>& decoder, const OperandSpan& 
   }
 }
 
+#ifndef MORAINE_NEON
 // The total of 16 chains.
 MORAINE_INLINE float sum_of(const Floats (&chains)[16 / kLanes]) {
   Floats sum = chains[0];
   for (int v = 1; v < 16 / kLanes; ++v) sum += chains[v];
   return sum_of(fold(sum));
 }
+#endif
 
 // A row's chains (see sum_order.h), with a vector for each part and a lane for each run.
 template <class Format>

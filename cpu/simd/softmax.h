@@ -72,7 +72,7 @@ MORAINE_INLINE void widen_keys(Floats* out, const AttentionTile& tile, int head,
   const uint8_t* codes = layout.codes(block, head, first);
   const uint16_t* scales = layout.scales(block, head, first);
   for (int group = 0; group < count * size / kv_q8::kGroup; ++group) {
-    const Floats scale = splat(_cvtsh_ss(scales[group]));
+    const Floats scale = splat(widen_half(scales[group]));
     const Floats zero = scale * float{kv_q8::kZero};
     for (int i = 0; i < kv_q8::kGroup; i += kLanes) {
       *out++ = fused(to_floats(read_u8(codes + group * kv_q8::kGroup + i)), scale, -zero);

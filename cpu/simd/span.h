@@ -28,14 +28,8 @@ constexpr bool kNeedsBias = Format::kZero != 0 && !DotSum<Format::kBits>::kCentr
 // A format's place in MORAINE_BLOCK_FORMATS.
 MORAINE_INLINE int block_format_index(DType type) { return static_cast<int>(type) - static_cast<int>(DType::kQ8_0); }
 
-MORAINE_INLINE __m128i half_of_run(const OperandSpan& span, int run, int half) {
-  return read<__m128i>(span.codes + OperandSpan::kRun * run + OperandSpan::kRun / 2 * half);
-}
-
-// The sums of each eight of a run's codes.
-MORAINE_INLINE __m256i sums_of_eight(__m256i codes) {
-  constexpr int64_t kRaisedBy = 128;
-  return _mm256_sad_epu8(codes ^ _mm256_set1_epi8(-kRaisedBy), _mm256_setzero_si256()) - 8 * kRaisedBy;
+MORAINE_INLINE Quad half_of_run(const OperandSpan& span, int run, int half) {
+  return read<Quad>(span.codes + OperandSpan::kRun * run + OperandSpan::kRun / 2 * half);
 }
 
 struct DecodedSpans;

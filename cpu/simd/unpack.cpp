@@ -65,7 +65,8 @@ void fill_panel(const BlockFormat& format, const Spans& spans, const std::byte* 
       }
 #pragma GCC unroll 1
       for (int first = 0; first < factors; first += kLanes) {
-        move_across(&decoded.factors[0][first / 8], sizeof decoded.factors[0], &panel[i].factors[first], vector);
+        const auto* from = reinterpret_cast<const float*>(&decoded.factors[0][first / 8]) + first % 8;
+        move_across(from, sizeof decoded.factors[0], &panel[i].factors[first], vector);
       }
     }
   }

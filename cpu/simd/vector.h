@@ -12,6 +12,8 @@ namespace moraine::cpu::MORAINE_ISA {
 // the bandwidth unused, and 4 KiB beats both 1 and 8. On Zen 4, 2 or 3 KiB is 2% faster than 4.
 constexpr size_t kPrefetchDistance = 3072;
 constexpr size_t kCacheLine = 64;
+// How many vectors of sums a loop keeps: half the registers, of which AVX2 has 16 and the others 32.
+constexpr int kSumVectors = kLanes == 8 ? 8 : 16;
 
 template <class T>
 MORAINE_INLINE constexpr T smaller(T a, T b) {
@@ -25,7 +27,6 @@ MORAINE_INLINE T larger(T a, T b) {
 
 MORAINE_INLINE Floats splat(float value) { return value - Floats{}; }
 MORAINE_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
-MORAINE_INLINE Floats8 to_floats8(Ints8 v) { return __builtin_convertvector(v, Floats8); }
 
 // Calls body(index) for each index below kCount, as a std::integral_constant.
 template <int kCount, class Body>
@@ -53,16 +54,16 @@ MORAINE_INLINE auto shuffle(Vector a, Vector b) {
 
 template <class Combine>
 MORAINE_INLINE float reduce(Floats8 v, const Combine& combine) {
-  v = combine(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
-  v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
-  return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
+  v = combine(v, permute<4, 5, 6, 7, 0, 1, 2, 3>(v));
+  v = combine(v, permute<2, 3, 0, 1, 6, 7, 4, 5>(v));
+  return combine(v, permute<1, 0, 3, 2, 5, 4, 7, 6>(v))[0];
 }
 
 MORAINE_INLINE float sum_of(Floats8 v) {
   return reduce(v, [](Floats8 a, Floats8 b) { return a + b; });
 }
 
-MORAINE_INLINE float largest_of(Floats8 v) { return reduce(v, larger<Floats8>); }
+MORAINE_INLINE float largest_of(Floats8 v) { return reduce(v, larger8); }
 
 // Exchanges the off-diagonal squares of side kSide between two rows of a matrix.
 template <int kSide>

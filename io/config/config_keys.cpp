@@ -219,8 +219,8 @@ std::vector<ConfigKey> config_keys(Config& config) {
        choice(gpu.kernels, {"auto", "plain"})},
 
       {"cpu.threads", "auto", "Threads that compute.", count(cpu.threads, 4096)},
-      {"cpu.isa", "auto", R"(The kernels' instruction set: "auto", "portable", "avx2", "avx512" or "amx".)",
-       choice(cpu.isa, {"auto", "portable", "avx2", "avx512", "amx"})},
+      {"cpu.isa", "auto", R"(The kernels' instruction set: "auto", "portable", "avx2", "avx512", "amx" or "neon".)",
+       choice(cpu.isa, {"auto", "portable", "avx2", "avx512", "amx", "neon"})},
 
       {"experts.vram", "auto", "The cache of hot experts on each GPU.", size(experts.vram)},
       {"experts.host", "auto", "RAM for experts; the rest is read from the model file on demand.", size(experts.host)},

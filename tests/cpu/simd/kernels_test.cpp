@@ -3,6 +3,7 @@
 #include "cpu/kernels.h"
 
 #include <gtest/gtest.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <Eigen/Core>
@@ -355,6 +356,110 @@ TEST_P(KernelsTest, AQuerysAttentionHasTheSameBitsInAnyTileHoweverItsKeysAreCut)
   }
 }
 
+// With whole chunks, a latent may be rounded to shorts. The bounds are those of tests/ops/attention_test.cpp, for
+// six standard deviations and one chunk.
+TEST_P(KernelsTest, AttendsToLatentsWithTheSameBitsInAnyTile) {
+  constexpr int kQueries = 21, kKeys = 70;
+  for (const KvLayout& layout : {KvLayout{32, 1, 576, 0, DType::kF16, 512}, KvLayout{32, 1, 48, 0, DType::kF16, 40},
+                                 KvLayout{32, 1, 96, 0, DType::kQ8_0, 64}}) {
+    const int size = layout.head_size, values = layout.latent_values;
+    SCOPED_TRACE(testing::Message() << "head size " << size);
+    std::vector<std::vector<std::byte>> memory(3, std::vector<std::byte>(layout.slice_bytes()));
+    const std::array blocks = {memory[2].data(), memory[0].data(), memory[1].data()};
+    Eigen::MatrixXd keys(kKeys, size);
+    for (int key = 0; key < kKeys; ++key) {
+      std::vector<float> row = test::random_floats(size, random_);
+      layout.write(blocks[key / 32], 0, key, row.data());
+      layout.read(blocks[key / 32], 0, key, row.data());
+      std::ranges::copy(row, keys.row(key).begin());
+    }
+    const std::vector<float> queries = test::random_floats(kQueries * size, random_);
+    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    const auto seen_by = [](int query) { return kKeys - 3 * query; };
+    const auto attend = [&](int at_once) {
+      std::vector<float> out(kQueries * values);
+      std::vector<Softmax> softmax(kQueries);
+      for (int first = 0; first < kQueries; first += at_once) {
+        AttentionTile tile{.count = at_once,
+                           .scale = scale,
+                           .layout = layout,
+                           .blocks = blocks.data(),
+                           .end = kKeys,
+                           .out = &out[first * values],
+                           .softmax = &softmax[first],
+                           .has_whole_chunks = true};
+        for (int q = 0; q < at_once; ++q) {
+          tile.queries[q] = &queries[(first + q) * size];
+          tile.positions[q] = seen_by(first + q) - 1;
+        }
+        kernels_->attend(tile);
+      }
+      for (int i = 0; i < kQueries * values; ++i) out[i] /= softmax[i / values].sum;
+      return out;
+    };
+    const std::vector<float> out = attend(kQueries);
+    ASSERT_EQ(attend(1), out);
+    ASSERT_EQ(attend(7), out);
+
+    const double value_step = 1.5 * std::sqrt(size) / 32700;
+    const double score_error = std::sqrt(6) * value_step;
+    for (int q = 0; q < kQueries; ++q) {
+      const Eigen::VectorXd query = Eigen::Map<const Eigen::VectorXf>(&queries[q * size], size).cast<double>();
+      Eigen::VectorXd weights = (keys.topRows(seen_by(q)).lazyProduct(query) * scale).array().exp();
+      weights /= weights.sum();
+      for (int i = 0; i < values; ++i) {
+        const Eigen::VectorXd column = keys.col(i).head(seen_by(q));
+        const double error = 2 * score_error * column.cwiseAbs().dot(weights) + value_step / 2 + 32 * 3.0 / 32700;
+        ASSERT_NEAR(out[q * values + i], column.dot(weights), error) << "query " << q;
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, TakesAStepOfTheDeltaRule) {
+  constexpr int kKeys = 32, kValues = 80;
+  for (const auto& [by_key, corrects] : {std::pair{false, true}, {true, true}, {false, false}}) {
+    const std::vector<float> before = test::random_floats(kKeys * kValues, random_);
+    const std::vector<float> q = test::random_floats(kKeys, random_), k = test::random_floats(kKeys, random_);
+    const std::vector<float> v = test::random_floats(kValues, random_);
+    std::vector<float> decays(kKeys, 0.9F);
+    for (int key = 0; by_key && key < kKeys; ++key) decays[key] = 1 - static_cast<float>(key) / kKeys;
+    std::vector<float> state = before;
+    std::vector<float> out(kValues, NAN);
+    kernels_->delta_step({.state = state.data(),
+                          .q = q.data(),
+                          .k = k.data(),
+                          .v = v.data(),
+                          .out = out.data(),
+                          .key_size = kKeys,
+                          .value_size = kValues,
+                          .decay = by_key ? 1 : decays[0],
+                          .strength = 0.25F,
+                          .key_decays = by_key ? decays.data() : nullptr,
+                          .corrects = corrects});
+
+    // A sum of kKeys terms errs by at most so many roundings of the sum of their sizes, with a few more for each term.
+    constexpr double kRounding = (kKeys + 8) * 0x1p-24;
+    for (int col = 0; col < kValues; ++col) {
+      const auto decayed = [&](int key) { return double{before[key * kValues + col]} * decays[key]; };
+      double change = v[col], change_size = std::abs(v[col]);
+      for (int key = 0; corrects && key < kKeys; ++key) {
+        change -= decayed(key) * k[key];
+        change_size += std::abs(decayed(key) * k[key]);
+      }
+      double sum = 0, sum_size = 0;
+      for (int key = 0; key < kKeys; ++key) {
+        const double after = state[key * kValues + col];
+        ASSERT_NEAR(after, decayed(key) + 0.25 * change * k[key],
+                    kRounding * (std::abs(decayed(key)) + 0.25 * change_size * std::abs(k[key])));
+        sum += after * q[key];
+        sum_size += std::abs(after * q[key]);
+      }
+      ASSERT_NEAR(out[col], sum, kRounding * sum_size);
+    }
+  }
+}
+
 TEST_P(KernelsTest, StreamReadsEveryLine) {
   std::vector<uint32_t> words(16 * 1000, 1000);
   for (uint32_t line = 0; line < 1000; ++line) words[16 * line] = line;
@@ -362,13 +467,25 @@ TEST_P(KernelsTest, StreamReadsEveryLine) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Isa, KernelsTest,
-                         testing::Values("portable", "avx2", "avx512", "avx512_simde", "amx", "amx_simde"),
+                         testing::Values("portable", "avx2", "avx512", "avx512_simde", "amx", "amx_simde", "neon"),
                          [](const auto& isa) { return isa.param; });
 
 TEST(SelectKernelsTest, TakesTheBestOrRefusesByName) {
   EXPECT_EQ(&select_kernels("auto"), supported_kernels().back());
   EXPECT_EQ(select_kernels("portable").isa, "portable");
   EXPECT_THAT([] { select_kernels("neon9"); }, test::FailsWith(Fault::kDoesNotFit, "cpu.isa", "neon9"));
+}
+
+TEST(SelectKernelsTest, OffersNeonOnlyWithDotProducts) {
+#ifdef __aarch64__
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) {
+    EXPECT_EQ(select_kernels("auto").isa, "neon");
+    EXPECT_THAT([] { select_kernels("avx2"); }, test::FailsWith(Fault::kDoesNotFit, "avx2", "its best is \"neon\""));
+    return;
+  }
+  EXPECT_EQ(select_kernels("auto").isa, "portable");
+#endif
+  EXPECT_THAT([] { select_kernels("neon"); }, test::FailsWith(Fault::kDoesNotFit, "cpu.isa", "dot products"));
 }
 
 }  // namespace
