@@ -31,9 +31,9 @@ CXX_FILES = $(shell find . \( -path './build*' -o -path './.*' \) -prune -o -typ
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: build deb run check test test-bundle test-threads test-asan test-soak fuzz test-real bench gpu-bundle lint lint-includes \
-	lint-format lint-python lint-pages lint-tidy lint-kernels page-tools format clean help configure build-all build-asan build-tsan \
-	build-fuzz
+.PHONY: build deb run check test test-bundle test-threads test-asan test-soak test-arm fuzz test-real bench gpu-bundle lint \
+	lint-includes lint-format lint-python lint-pages lint-tidy lint-kernels page-tools format clean help configure build-all \
+	build-asan build-tsan build-fuzz
 
 build: configure ## Build build/moraine, and install nothing
 	cmake --build build --target moraine
@@ -81,6 +81,12 @@ test-asan: build-asan packages-deb $(VENV)/has-test ## Run the tests under Addre
 test-soak: TARGETS = moraine
 test-soak: build-asan $(VENV)/has-test ## Of those, run only the server's soak
 	$(SANITIZED) $(VENV)/bin/python -m pytest -s tests/e2e/test_server_soak.py
+
+test-arm: packages-build packages-arm ## Cross-build the CPU kernels for aarch64, and test them under qemu
+	cmake -S . -B build-arm -G Ninja --toolchain cmake/aarch64.cmake -DMORAINE_CROSS_TESTS=ON -DMORAINE_PCH=OFF \
+		-DMORAINE_WERROR=ON
+	cmake --build build-arm
+	ctest --test-dir build-arm --parallel 2 --output-on-failure --no-tests=error
 
 fuzz: TARGETS = $(FUZZ:=_fuzzer)
 fuzz: build-fuzz ## Run each of the fuzzers FUZZ for MINUTES

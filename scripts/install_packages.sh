@@ -17,13 +17,17 @@ for group in "$@"; do
     python) wanted+=(ca-certificates python3 python3-venv) ;;
     lint) wanted+=(clang-format-19 clang-tidy-19) ;;
     sanitizers) wanted+=(clang-19 libclang-rt-19-dev lld-19 llvm-19) ;;
+    arm)
+      wanted+=(googletest qemu-user)
+      [[ $(uname -m) == aarch64 ]] || wanted+=(g++-aarch64-linux-gnu) # There, g++ itself has that name too.
+      ;;
     pages) wanted+=(chromium chromium-driver eslint fonts-dejavu-core) ;;
     deb) wanted+=(dpkg-dev) ;;
     bundle) wanted+=(patchelf) ;;
     deploy) wanted+=(fish haproxy systemd zsh) ;;
     g++-[0-9][0-9]) wanted+=("$group") ;; # a host compiler for an nvcc that refuses the default one
     *)
-      echo "unknown package group '$group': choose from build, python, lint, sanitizers, pages, deb, bundle, deploy and g++-NN" >&2
+      echo "unknown package group '$group': choose from build, python, lint, sanitizers, arm, pages, deb, bundle, deploy and g++-NN" >&2
       exit 2
       ;;
   esac
