@@ -27,9 +27,20 @@ Recorder::Recorder(Backend& backend, int expert_layers, const OpLimits& limits)
       stamps_(reinterpret_cast<int64_t*>(memory_.get())),
       routes_(reinterpret_cast<int32_t*>(stamps_ + kStamps)) {}
 
+Recorder::Recorder(Backend& backend, Recorder& lead)
+    : backend_(backend),
+      lead_(lead),
+      per_token_(lead.per_token_),
+      routes_per_layer_(lead.routes_per_layer_),
+      memory_(backend.allocate_mapped(host_bytes(0, {}))),
+      stamps_(reinterpret_cast<int64_t*>(memory_.get())),
+      routes_(lead.routes_) {
+  lead.followers_.push_back(this);
+}
+
 void Recorder::add(const Span& span) {
-  const std::lock_guard lock(mutex_);
-  if (spans_.size() < kMostSpans) spans_.push_back(span);
+  const std::lock_guard lock(lead_.mutex_);
+  if (lead_.spans_.size() < kMostSpans) lead_.spans_.push_back(span);
 }
 
 void Recorder::add_from_device(const Span& span) {
@@ -37,7 +48,7 @@ void Recorder::add_from_device(const Span& span) {
 }
 
 void Recorder::on_device(Activity activity, int layer, const std::function<void()>& work) {
-  if (stamped_.size() == kMostStamped || (is_detail(activity) && !detailed_)) return work();
+  if (stamped_.size() == kMostStamped || (is_detail(activity) && !detailed())) return work();
   const Range range(backend_, activity);
   int64_t* times = stamps_ + 2 * stamped_.size();
   stamped_.push_back({activity, layer, times});
@@ -47,7 +58,7 @@ void Recorder::on_device(Activity activity, int layer, const std::function<void(
 }
 
 void Recorder::on_side(int layer, const std::function<void()>& work) {
-  if (!detailed_ || uploads_.size() == kMostUploads) return work();
+  if (!detailed() || uploads_.size() == kMostUploads) return work();
   int64_t* times = stamps_ + 2 * (kMostStamped + uploads_begun_++ % kMostUploads);
   times[1] = 0;
   backend_.side().stamp(times);
@@ -58,7 +69,7 @@ void Recorder::on_side(int layer, const std::function<void()>& work) {
 
 // No stamp is queued ahead of a replayed step, so a graph's stamps have the same addresses at every replay.
 void Recorder::replay(int key, const std::function<void()>& enqueue) {
-  key = 2 * key + static_cast<int>(detailed_);
+  key = 2 * key + static_cast<int>(detailed());
   backend_.replay(key, [&] {
     stamped_.clear();
     enqueue();
@@ -69,7 +80,7 @@ void Recorder::replay(int key, const std::function<void()>& enqueue) {
 
 void Recorder::copy_routes(int expert_layer, Routes routes, int rows) {
   const int count = rows * per_token_;
-  if (!detailed_ || count > routes_per_layer_) return;
+  if (!detailed() || count > routes_per_layer_) return;
   backend_.download(routes_ + static_cast<size_t>(expert_layer) * routes_per_layer_, routes.experts,
                     sizeof(int32_t) * count);
 }
@@ -80,6 +91,7 @@ std::span<const int32_t> Recorder::routes(int expert_layer, int row) const {
 }
 
 void Recorder::calibrate() {
+  for (Recorder* follower : followers_) follower->calibrate();
   const std::atomic_ref stamp(*stamps_);
   for (int round = 0; round < 4; ++round) {
     stamp = 0;
@@ -114,11 +126,10 @@ void Recorder::collect(int64_t launched, bool succeeded) {
     if (std::atomic_ref(times[1]).load(std::memory_order_acquire) == 0) break;
     from_device_.push_back({activity, false, layer, times[0], times[1]});
   }
-  const std::lock_guard lock(mutex_);
   for (Span& span : from_device_) {
     span.begin += offset_;
     span.end += offset_;
-    if (spans_.size() < kMostSpans) spans_.push_back(span);
+    add(span);
   }
   from_device_.clear();
 }

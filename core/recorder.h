@@ -24,11 +24,14 @@ class Recorder {
   static size_t host_bytes(int expert_layers, const OpLimits& limits);
 
   Recorder(Backend& backend, int expert_layers, const OpLimits& limits);
+  // For a further GPU that runs layers, which has a clock and graphs of its own. What it records goes to `lead`, whose
+  // detail it follows.
+  Recorder(Backend& backend, Recorder& lead);
 
-  bool detailed() const { return detailed_; }
+  bool detailed() const { return lead_.detailed_; }
   void set_detailed(bool detailed) { detailed_ = detailed; }
 
-  void count(Traffic traffic, uint64_t bytes) { bytes_[traffic].fetch_add(bytes, std::memory_order_relaxed); }
+  void count(Traffic traffic, uint64_t bytes) { lead_.bytes_[traffic].fetch_add(bytes, std::memory_order_relaxed); }
   void add(const Span& span);
   // Adds a span whose times are by the device's clock. collect() converts them to the host's.
   void add_from_device(const Span& span);
@@ -78,6 +81,8 @@ class Recorder {
   void bound_offset(int64_t least, int64_t most) { offset_ = std::min(std::max(offset_, least), most); }
 
   Backend& backend_;
+  Recorder& lead_ = *this;
+  std::vector<Recorder*> followers_;
   const int per_token_;
   const int routes_per_layer_;
   Buffer memory_;

@@ -76,6 +76,16 @@ void load_kernels(int ordinal) {
   }
 }
 
+// The bus moves two words in each cycle of the clock that the driver reports.
+double memory_bandwidth(int ordinal) {
+  int kilohertz = 0;
+  int bits = 0;
+  const bool is_known = cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal) == cudaSuccess &&
+                        cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, ordinal) == cudaSuccess;
+  cudaGetLastError();
+  return is_known ? 2e3 * kilohertz * bits / 8 : 0;
+}
+
 // Exceptions stay on this side of the module's boundary.
 template <class Body>
 auto guarded(const char* version, char* message, size_t message_size, const Body& body) -> decltype(body()) {
@@ -113,6 +123,8 @@ int moraine_list_cuda(const char* version, moraine::CudaGpu* gpus, int most, cha
       check(cudaGetDeviceProperties(&properties, ordinal), "describe a GPU");
       std::snprintf(gpus[ordinal].name, sizeof gpus->name, "%s", properties.name);
       gpus[ordinal].total_bytes = properties.totalGlobalMem;
+      gpus[ordinal].bandwidth = memory_bandwidth(ordinal);
+      gpus[ordinal].is_integrated = properties.integrated != 0;
     }
     return count;
   });

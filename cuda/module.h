@@ -10,6 +10,8 @@ namespace moraine {
 struct CudaGpu {
   char name[256];
   size_t total_bytes;
+  double bandwidth;    // the peak of its memory, in bytes a second; 0 if the driver does not say
+  bool is_integrated;  // its memory is the host's
 };
 
 struct CudaOptions {

@@ -8,6 +8,7 @@
 #include "cpu/cpu_backend.h"
 #include "cpu/emulated/emulated_backend.h"
 #include "cpu/probe/bandwidth.h"
+#include "cpu/probe/expert_probe.h"
 #include "cuda/loader.h"
 #include "engine/self_test/tested_gpu.h"
 #include "io/probe/disk_probe.h"
@@ -71,25 +72,26 @@ void Devices::list_gpus() {
   try {
     for (const CudaGpu& gpu : list_cuda_gpus()) {
       machine_.gpus.push_back(unopened_gpu(static_cast<int>(machine_.gpus.size()), gpu.total_bytes));
-      machine_.gpus.back().name = gpu.name;
+      const Rate bandwidth{gpu.bandwidth, Rate::Source::kPublished};
+      name_gpu(machine_.gpus.back(), gpu.name, gpu.bandwidth > 0 ? std::optional(bandwidth) : std::nullopt);
+      if (gpu.is_integrated && machine_.gpus.size() == 1) unify_memory(machine_);
     }
   } catch (const Error& error) {
     machine_.gpu_fault = has_nvidia_hardware() ? "" : "gpu.devices asks for a GPU, but no NVIDIA card was found; ";
     machine_.gpu_fault += error.what();
   }
-  order_ = gpu_order(machine_, config_);
 }
 
-bool Devices::open(int place) {
-  if (backends_.contains(number_at(place))) return false;
-  std::unique_ptr<Backend>& backend = backends_[number_at(place)];
+bool Devices::open(int number) {
+  if (backends_.contains(number)) return false;
+  std::unique_ptr<Backend>& backend = backends_[number];
   if (config_.gpu.is_emulated()) {
     backend = emulator_ ? emulator_(kernels_)
                         : cpu::make_emulated_backend(kernels_,
                                                      {emulated_size(config_, machine_.host.memory), config_.gpu.link});
     return false;
   }
-  Machine::Gpu* gpu = gpu_at(place);
+  Machine::Gpu* gpu = gpu_at(number);
   if (gpu == nullptr) return false;
   try {
     TestedGpu tested = open_tested_gpu(gpu->ordinal, config_.gpu, scope_);
@@ -98,7 +100,8 @@ bool Devices::open(int place) {
     for (const std::string& warning : {tested.fallback, info.shortfall}) {
       if (!warning.empty()) log::warning("GPU {}: {}", gpu->ordinal, warning);
     }
-    gpu->memory = info.free_bytes;
+    // An integrated GPU calls the page cache taken, though it would be given up.
+    gpu->memory = machine_.host.is_unified ? machine_.host.memory : info.free_bytes;
     gpu->driver_reserve = late_reserve(info.has_display);
     gpu->pin_refusal = info.pin_refusal;
     gpu->workspace_bytes = [opened = backend.get()](const OpLimits& limits) { return opened->workspace_bytes(limits); };
@@ -106,14 +109,11 @@ bool Devices::open(int place) {
   } catch (const Error& error) {
     gpu->fault = error.what();
   }
-  order_ = gpu_order(machine_, config_);
   return true;
 }
 
-Machine::Gpu* Devices::gpu_at(int place) {
-  if (machine_.gpus.empty()) return nullptr;
-  const size_t ordinal = number_at(place);
-  return ordinal < machine_.gpus.size() ? &machine_.gpus[ordinal] : nullptr;
+Machine::Gpu* Devices::gpu_at(int number) {
+  return number < std::ssize(machine_.gpus) ? &machine_.gpus[number] : nullptr;
 }
 
 void Devices::recall(Rate& rate, const std::string& key) const {
@@ -140,10 +140,12 @@ double Devices::measure_host_rate(uint64_t bytes) {
 
 double Devices::measure_host_rate() { return measure_host_rate(2 * kGiB); }
 
-// The sample is several times the last-level cache that the team's cores have, so that RAM is what is measured.
-double Devices::sample_host_rate() {
-  return measure_host_rate(std::clamp(64 * kMiB * std::min(team_.size(), machine_.host.cores), 256 * kMiB, 2 * kGiB));
+// Several times the last-level cache that the team's cores have, so that RAM is what is measured.
+uint64_t Devices::sample_bytes() const {
+  return std::clamp(64 * kMiB * std::min(team_.size(), machine_.host.cores), 256 * kMiB, 2 * kGiB);
 }
+
+double Devices::sample_host_rate() { return measure_host_rate(sample_bytes()); }
 
 void Devices::learn_host_rate() {
   if (machine_.host.bandwidth.source != Rate::Source::kAssumed) return;
@@ -162,10 +164,46 @@ void Devices::learn_disk_rate(const ModelFiles& model) {
   }
 }
 
-void Devices::learn_link_rate(const std::function<double()>& measure) {
-  Machine::Gpu* gpu = gpu_at(0);
+void Devices::learn_link_rate(int number, const std::function<double()>& measure) {
+  Machine::Gpu* gpu = gpu_at(number);
   if (gpu == nullptr || gpu->link.source != Rate::Source::kAssumed) return;
   gpu->link = {rates_.remember(link_key(*gpu), measure()), Rate::Source::kMeasured};
+}
+
+double Devices::link_rate(int number) const {
+  const DeviceChoice choice = choose_device(machine_, config_);
+  int place = 0;
+  while (choice.number(place) != number) ++place;
+  return choice.gpus.at(place).link.value;
+}
+
+// The sample is as large as the model, up to several times the last-level cache, so that caches help as much as they
+// will. An emulated device has one thread.
+void Devices::learn_decode_rate(const ModelOutline& model) {
+  const uint64_t bytes = std::min(
+      {model.dense_bytes_a_step() + model.expert_bytes(), sample_bytes(), probe_host_limits().available_memory / 4});
+  const auto length = std::chrono::microseconds(std::clamp<uint64_t>(bytes / 1000, 4000, 120'000));
+  const auto rate_of = [&](cpu::Team& team, const ExpertTable& matrices, int at_once) {
+    const std::string key = fmt::format("{}; {} of them decode 2^{} bytes of {} and {}, {} at once of {} by {}",
+                                        host_key(), team.size(), std::bit_width(bytes), info(matrices.gate_type).name,
+                                        info(matrices.down_type).name, at_once, matrices.width, matrices.hidden);
+    if (const std::optional<double> known = rates_.recall(key)) return *known;
+    return rates_.remember(key, 1 / cpu::measure_expert_pace(team, kernels_, matrices, at_once, bytes, length));
+  };
+  const auto learn = [&](cpu::Team& team) {
+    machine_.host.dense_rates[team.size()] = rate_of(team, model.typical_dense(), 1);
+    if (model.layers.empty()) return;
+    machine_.host.expert_rates[team.size()] = rate_of(team, model.typical_matrices(), model.shape.experts_per_token);
+  };
+  try {
+    learn(team_);
+    if (config_.gpu.is_emulated() && team_.size() > 1) {
+      cpu::Team one(1);
+      learn(one);
+    }
+  } catch (const Error& error) {
+    log::warning("the CPU's speed is assumed: {}", error.what());
+  }
 }
 
 }  // namespace moraine

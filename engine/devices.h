@@ -6,6 +6,7 @@
 #include "cpu/threads/team.h"
 #include "engine/emulator_factory.h"
 #include "engine/plan/machine.h"
+#include "engine/plan/model_outline.h"
 #include "engine/self_test/scope.h"
 #include "io/gguf/model_files.h"
 #include "io/probe/processors.h"
@@ -17,8 +18,7 @@ namespace moraine {
 // team and the back ends. A GPU is opened only when a plan wants it (see plan_with_open_gpus()). One that cannot be
 // opened, or that fails its self-test, gets a `fault` in machine(), and no plan uses it.
 //
-// A GPU's *place* is its index in DeviceChoice::gpus: 0 for the primary GPU, and then the secondary ones. Its *number*
-// is its CUDA ordinal. Opening a card reveals its free VRAM and so may change the places, but never the numbers.
+// A GPU's *number* is its CUDA ordinal, or an emulated device's index. The CPU's is 0. See DeviceChoice::number().
 //
 // A *rate* is a bandwidth in bytes a second: of RAM (host), of PCIe (link) or of the disk. RateMemory keeps measured
 // rates between runs.
@@ -34,22 +34,22 @@ class Devices {
   const std::string& processor() const { return processors_.model; }
   const cpu::Kernels& kernels() const { return kernels_; }
   cpu::Team& team() { return team_; }
-  // Call it only once a plan has succeeded, for a GPU that has been opened. Without a GPU, place 0 is the CPU.
-  Backend& backend(int place = 0) { return *backends_.at(number_at(place)); }
-
+  // Call it only once a plan has succeeded, for a GPU that has been opened.
+  Backend& backend(int number) { return *backends_.at(number); }
   // Opening a GPU takes time and VRAM, so a card counts as idle until this is called. Returns whether it has changed
-  // machine(), and with that perhaps the cards' places.
-  bool open(int place);
-
+  // machine().
+  bool open(int number);
   // Closes the back ends, which must hold nothing, and probes the memories again.
   void reopen();
 
   // Each learn_*() measures its rate unless that is already known, and then takes a few tenths of a second.
   void learn_host_rate();
   void learn_disk_rate(const ModelFiles& model);
-  void learn_link_rate(const std::function<double()>& measure);
-  // The PCIe bandwidth of the primary GPU.
-  double link_rate() { return choose_device(machine_, config_).gpus.at(0).link.value; }
+  void learn_link_rate(int number, const std::function<double()>& measure);
+  // See Machine::Host::expert_rates. It takes a few milliseconds for a small model.
+  void learn_decode_rate(const ModelOutline& model);
+  // A GPU's PCIe bandwidth.
+  double link_rate(int number) const;
   // Both measure RAM's bandwidth even if it is remembered: measure_*() over up to 2 GiB, and sample_*() over less.
   double measure_host_rate();
   double sample_host_rate();
@@ -59,9 +59,9 @@ class Devices {
 
  private:
   void list_gpus();
+  uint64_t sample_bytes() const;
   double measure_host_rate(uint64_t bytes);
-  int number_at(int place) const { return order_.empty() ? place : order_.at(place); }
-  Machine::Gpu* gpu_at(int place);
+  Machine::Gpu* gpu_at(int number);
   void recall(Rate& rate, const std::string& key) const;
   std::string host_key() const;
   std::string link_key(const Machine::Gpu& gpu) const;
@@ -74,7 +74,6 @@ class Devices {
   RateMemory rates_;
   Machine machine_;
   cpu::Team team_;
-  std::vector<int> order_;                            // gpu_order(); empty for the CPU and for emulated devices
   std::map<int, std::unique_ptr<Backend>> backends_;  // by DeviceChoice::number; null for one that could not be opened
 };
 

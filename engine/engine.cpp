@@ -37,7 +37,8 @@ struct Engine::Parts {
       devices.learn_host_rate();
       devices.learn_disk_rate(model.files);
     }
-    plan_and_load(outline, devices, config, [&](const Plan& plan, KeptCopy& kept) {
+    devices.learn_decode_rate(outline);
+    plan_and_load(outline, devices, config, [&](const Plan& plan, KeptCopies& kept) {
       loaded.emplace(model, drafter.get(), devices, config, plan, kept);
     });
 
@@ -45,9 +46,9 @@ struct Engine::Parts {
     info = {.model_name = config.model.name.value_or(model.files.name()),
             .architecture = model.architecture,
             .device = plan.choice.kind,
-            .device_name = plan.device ? devices.backend().info().name : devices.processor(),
+            .device_name = plan.has_gpu() ? devices.backend(plan.choice.number(0)).info().name : devices.processor(),
             .isa = std::string(devices.kernels().isa),
-            .expert_mode = name(loaded->experts->host_mode().value_or(HostMode::kPinned)),
+            .expert_mode = name(loaded->host_mode().value_or(HostMode::kPinned)),
             .disk_io = loaded->disk ? std::string(loaded->disk->io()) : "none",
             .drafter = plan.speculation.drafter,
             .threads = devices.team().size(),
@@ -55,12 +56,11 @@ struct Engine::Parts {
             .vocabulary = plan.limits.vocabulary,
             .parallel = plan.kv.slots,
             .queue_limit = LoadedModel::kQueueLimit,
-            .vram_bytes = plan.device ? plan.device->used() : 0,
             .request_bytes = client_room(plan).request_bytes,
             .connections = client_room(plan).connections,
             .facts = facts_of(model),
             .sampling = sampling};
-    for (const int place : plan.further_in_use()) info.vram_bytes += plan.further[place - 1].used();
+    for (const Plan::Budget& gpu : plan.gpus) info.vram_bytes += gpu.used();
   }
 
   Config config;
@@ -93,13 +93,7 @@ EngineStatus Engine::status() const {
   const LoadedModel& loaded = *parts_->loaded;
   const StepLoop::Counts counts = loaded.loop.counts();
   ExpertCounts experts = counts.experts;
-  // The step loop counts hits for the GPUs in use, the primary first. The status lists every chosen GPU, used or not,
-  // in the machine's order.
-  experts.gpu_hits.assign(loaded.plan.choice.gpus.size(), 0);
-  const std::vector<int> further = loaded.plan.further_in_use();
-  for (size_t i = 0; i < counts.experts.gpu_hits.size(); ++i) {
-    experts.gpu_hits[loaded.plan.choice.report_index(i == 0 ? 0 : further[i - 1])] = counts.experts.gpu_hits[i];
-  }
+  experts.gpu_hits.resize(loaded.plan.gpus.size());
   // A working pool is scratch, not a tier, so what it holds is not reported.
   const auto tier = [&](Tier which, int blocks) {
     const size_t bytes = loaded.plan.format.bytes();
@@ -113,11 +107,13 @@ EngineStatus Engine::status() const {
   return {.kv_vram = tier(kDeviceTier, loaded.plan.kv.vram_blocks),
           .kv_host = tier(kHostTier, loaded.plan.kv.host_blocks),
           .kv_disk = disk,
+          .borrowed_vram = counts.borrowed_blocks * loaded.plan.format.bytes(),
           .experts = std::move(experts),
           .requests = counts.requests,
           .prefill = totals.prefill,
           .decode = totals.decode,
           .all = all,
+          .prompts = loaded.loop.prompts(),
           .running = counts.running,
           .queued = counts.queued,
           .fault = counts.fault,
@@ -156,7 +152,7 @@ void Engine::check_each_step(std::function<void(const Error&)> on_broken) {
   loaded.loop.after_each_turn([&loaded, report = std::move(on_broken)] {
     try {
       loaded.loop.check_invariants();
-      loaded.experts->check_invariants();
+      for (const LoadedModel::OnDevice& partition : loaded.partitions) partition.experts->check_invariants();
     } catch (const Error& error) {
       report(error);
     }
@@ -175,7 +171,7 @@ MachineLimits Engine::measure_limits(const std::vector<int>& prompt_lengths, int
   MachineLimits limits;
   loaded.loop.run_between_steps([&] {
     limits.host_bandwidth = parts.devices.measure_host_rate();
-    if (loaded.plan.device) limits.link_bandwidth = loaded.runner.measure_link();
+    if (loaded.plan.has_gpu()) limits.link_bandwidth = loaded.runner.measure_link();
   });
   const auto speed = [&](int tokens) {
     const double bytes = host_traffic(parts.outline, loaded.plan, tokens);
@@ -185,8 +181,9 @@ MachineLimits Engine::measure_limits(const std::vector<int>& prompt_lengths, int
   };
   const int64_t on_host = depth - int64_t{loaded.plan.kv.device_blocks()} * loaded.plan.format.tokens();
   const auto kv = static_cast<double>(std::max<int64_t>(on_host, 0) * loaded.plan.kv_bytes_per_token());
-  const double seconds = std::max((host_traffic(parts.outline, loaded.plan, 1) + kv) / limits.host_bandwidth,
-                                  limits.link_bandwidth && !loaded.kv.host_attention ? kv / *limits.link_bandwidth : 0);
+  const double seconds =
+      std::max((host_traffic(parts.outline, loaded.plan, 1) + kv) / limits.host_bandwidth,
+               limits.link_bandwidth && !loaded.kv.devices.back().host_attention ? kv / *limits.link_bandwidth : 0);
   if (seconds > 0) limits.decode_tps = 1 / seconds;
   std::ranges::transform(prompt_lengths, std::back_inserter(limits.prefill_tps), speed);
   return limits;
@@ -208,7 +205,7 @@ Profile Engine::profile(const std::function<void()>& work) {
     if (failure) std::rethrow_exception(failure);
     const Balance &prefill = profile.capture.prefill.balance, &decode = profile.capture.decode.balance;
     if (prefill.steps + decode.steps == 0) bad_input("nothing ran, so there is nothing to profile");
-    if (loaded.experts->host_mode() == HostMode::kMmap) {
+    if (loaded.host_mode() == HostMode::kMmap) {
       const uint64_t read = process_read_bytes() - read_before;
       profile.faulted_bytes = read - std::min(read, prefill.disk_read_bytes() + decode.disk_read_bytes());
     }

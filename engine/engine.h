@@ -11,6 +11,7 @@
 #include "engine/model_facts.h"
 #include "engine/profile/balance.h"
 #include "engine/profile/meters.h"
+#include "engine/schedule/prompt_progress.h"
 #include "io/config/config.h"
 
 namespace moraine {
@@ -52,12 +53,14 @@ struct EngineStatus {
   Tier kv_vram;
   Tier kv_host;
   Tier kv_disk;
+  uint64_t borrowed_vram = 0;  // what the KV cache has taken from the expert cache just now
   // The counts and the balances are totals since the engine started.
   ExpertCounts experts;
   RequestMeters requests;
   Balance prefill;
   Balance decode;
-  Balance all;  // prefill and decode together, with the bytes that moved while idle
+  Balance all;                          // prefill and decode together, with the bytes that moved while idle
+  std::vector<PromptProgress> prompts;  // the long ones that are in prefill, oldest first
   int running = 0;
   int queued = 0;
   std::string fault;         // set once no step can succeed

@@ -3,6 +3,7 @@
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/units.h"
+#include "cpu/cpu_backend.h"
 #include "engine/kv_root.h"
 #include "io/file/file_change.h"
 #include "io/file/user_folders.h"
@@ -13,8 +14,7 @@ namespace {
 // ScheduleLimits::busy_rows. Where experts are streamed over PCIe, a prefill chunk of 128 tokens already needs them
 // all, and one of 1,024 takes not much longer. Without passes, that is what a prompt gets beside a decoder.
 int busy_rows(const Plan& plan) {
-  return plan.choice.kind == DeviceKind::kCuda && plan.experts.piece_bytes > 0 && plan.limits.pass_rows == 0 ? 1024
-                                                                                                             : 128;
+  return plan.choice.kind == DeviceKind::kCuda && plan.streams_experts() && plan.limits.pass_rows == 0 ? 1024 : 128;
 }
 
 ScheduleLimits schedule_limits(const Plan& plan) {
@@ -25,7 +25,7 @@ ScheduleLimits schedule_limits(const Plan& plan) {
           .busy_rows = busy_rows(plan),
           .all_blocks = static_cast<int>(plan.kv.longest_context(plan.format) / plan.format.tokens()),
           .pass_rows = plan.limits.pass_rows,
-          .overlaps_masks = plan.device.has_value()};
+          .overlaps_masks = plan.has_gpu()};
 }
 
 // The RAM that the store's index takes for `blocks` more blocks on disk.
@@ -38,7 +38,7 @@ uint64_t index_bytes(const Plan& plan, int blocks) {
 // The most blocks on disk whose index fits. Experts that are only mapped can spare a little of their page cache.
 int most_disk_blocks(const Plan& plan) {
   constexpr uint64_t kMostExtraBlocks = 1 << 28;
-  const uint64_t spare = plan.host.left() + (plan.experts.host == HostMode::kMmap ? plan.host.experts / 8 : 0);
+  const uint64_t spare = plan.host.left() + (plan.host_mode() == HostMode::kMmap ? plan.host.experts / 8 : 0);
   return plan.kv.disk_blocks + static_cast<int>(std::min(spare / index_bytes(plan, 1), kMostExtraBlocks));
 }
 
@@ -69,43 +69,106 @@ std::unique_ptr<DiskStore> open_disk(const ModelFile& model, Plan& plan, const C
   return disk;
 }
 
-std::vector<Backend*> backends_in_use(Devices& devices, const Plan& plan) {
-  std::vector<Backend*> backends{&devices.backend()};
-  for (const int place : plan.further_in_use()) backends.push_back(&devices.backend(place));
+Backend& backend_at(Devices& devices, const Plan& plan, int place) {
+  return devices.backend(plan.choice.number(place));
+}
+
+std::vector<Backend*> backends_at(Devices& devices, const Plan& plan, const std::vector<int>& places) {
+  std::vector<Backend*> backends;
+  backends.reserve(places.size());
+  for (const int place : places) backends.push_back(&backend_at(devices, plan, place));
   return backends;
 }
 
-std::unique_ptr<RoutedExperts> reserve_experts(const ModelFile& model, Devices& devices, const Plan& plan,
-                                               const BlockKey& key, Recorder& recorder) {
-  const std::vector<Backend*> backends = backends_in_use(devices, plan);
-  const ExpertDevices used{
-      *backends.front(), {backends.begin() + 1, backends.end()}, devices.team(), devices.kernels(), recorder};
-  return RoutedExperts::reserve(model.weights.expert_layers(), plan.experts, used, plan.limits,
-                                cache_folder() / "experts" / key.hex());
+// Each run of layers remembers its own popular experts.
+std::filesystem::path hot_set_file(const BlockKey& key, const Plan& plan, const LayerRun& layers) {
+  const std::string run =
+      plan.partitions.size() == 1 ? "" : fmt::format("-{}-{}", layers.first.layer, layers.end.layer);
+  return cache_folder() / "experts" / (key.hex() + run);
+}
+
+std::span<const ExpertLayer> expert_layers(const ModelFile& model, const LayerRun& run) {
+  return model.weights.expert_layers().first(run.end.expert_layer).subspan(run.first.expert_layer);
 }
 
 }  // namespace
 
 LoadedModel::LoadedModel(ModelFile& model, ModelFile* drafter_file, Devices& devices, const Config& config,
-                         Plan planned, KeptCopy& kept)
+                         Plan planned, KeptCopies& kept)
     : plan(std::move(planned)),
       key(model_key(model.files)),
       root(kv_root(key, model.model->shape().kv_revision, plan.format)),
       disk(open_disk(model, plan, config, root)),
-      recorder(devices.backend(), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
+      recorder(backend_at(devices, plan, 0), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
       profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),
-      kv(devices.backend(), plan.format, plan.kv, root, disk.get(), recorder, {devices.team(), devices.kernels()},
-         plan.limits),
-      experts(reserve_experts(model, devices, plan, key, recorder)),
-      runner(devices.backend(), *model.model, *experts, kv.view, recorder, plan.limits,
-             {plan.kv.slots, plan.speculation.most_drafts}),
+      partitions(reserve_partitions(model, devices)),
+      kv(make_kv(devices)),
+      runner(*model.model, describe_partitions(), plan.limits, {plan.kv.slots, plan.speculation.most_drafts}),
       speculator(make_speculator(drafter_file, devices, config)),
-      loop(runner, backends_in_use(devices, plan), kv.store, speculator.get(), recorder, profiler,
-           schedule_limits(plan), kQueueLimit) {
-  devices.backend().reserve(plan.workspace_limits());
-  read_weights(model, devices.backend(), kept);
+      loop(runner, backends_at(devices, plan, plan.has_gpu() ? plan.gpus_in_use() : std::vector{0}), kv.store,
+           speculator.get(), recorder, profiler, schedule_limits(plan), kQueueLimit, plan.predicted.prompt_cost) {
+  for (const OnDevice& own : partitions) own.backend->reserve(own.recorder ? plan.limits : plan.workspace_limits());
+  read_weights(model, devices, kept);
   if (drafter) drafter->load();
   loop.run_between_steps([&] { warm_up(devices); });
+}
+
+std::optional<HostMode> LoadedModel::host_mode() const {
+  std::optional<HostMode> mode;
+  for (const OnDevice& own : partitions) {
+    if (own.experts->host_mode() && mode != HostMode::kUnpinned) mode = own.experts->host_mode();
+  }
+  return mode;
+}
+
+std::vector<LoadedModel::OnDevice> LoadedModel::reserve_partitions(const ModelFile& model, Devices& devices) {
+  std::vector<OnDevice> all;
+  for (const Plan::Partition& partition : plan.partitions) {
+    Backend& backend = backend_at(devices, plan, partition.place);
+    OnDevice& own = all.emplace_back(OnDevice{&backend});
+    const bool is_primary = partition.place == 0;
+    if (!is_primary) own.recorder = std::make_unique<Recorder>(backend, recorder);
+    const ExpertDevices used{backend,
+                             backends_at(devices, plan, is_primary ? plan.secondary_gpus() : std::vector<int>()),
+                             devices.team(), devices.kernels(), recorder_of(own)};
+    own.experts = RoutedExperts::reserve(expert_layers(model, partition.layers), partition.experts, used, plan.limits,
+                                         hot_set_file(key, plan, partition.layers));
+    if (!partition.has_host_weights()) continue;
+    own.host_weights = std::make_unique<HostWeights>(backend, recorder_of(own), devices.team(), devices.kernels(),
+                                                     model.model->shape(), partition.host_weights);
+  }
+  return all;
+}
+
+TieredKv LoadedModel::make_kv(Devices& devices) {
+  std::vector<DeviceKv::Spec> specs;
+  std::vector<Recorder*> recorders;
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    RoutedExperts* experts = partitions[i].experts.get();
+    specs.push_back({partitions[i].backend, plan.partitions[i].format, plan.partitions[i].portion, experts->loans(),
+                     [experts](int blocks) { experts->lend(blocks); }});
+    recorders.push_back(&recorder_of(partitions[i]));
+  }
+  return {plan.format, plan.kv, root, disk.get(), std::move(specs), recorders, {devices.team(), devices.kernels()},
+          plan.limits};
+}
+
+// Hits are counted for every chosen GPU, used or not, in the machine's order.
+std::vector<LoadedPartition> LoadedModel::describe_partitions() {
+  std::vector<LoadedPartition> all;
+  for (int i = 0; i < std::ssize(partitions); ++i) {
+    const OnDevice& own = partitions[i];
+    const int place = plan.partitions[i].place;
+    LoadedPartition& partition =
+        all.emplace_back(LoadedPartition{*own.backend, plan.partitions[i].layers, *own.experts, kv.devices[i].view,
+                                         recorder_of(own), own.host_weights.get()});
+    if (partitions.size() > 1) partition.bind_weights = [this, i] { dense.value().bind(i); };
+    partition.gpus = {plan.choice.report_index(place)};
+    for (const int secondary : place == 0 ? plan.secondary_gpus() : std::vector<int>()) {
+      partition.gpus.push_back(plan.choice.report_index(secondary));
+    }
+  }
+  return all;
 }
 
 std::unique_ptr<Speculator> LoadedModel::make_speculator(ModelFile* drafter_file, Devices& devices,
@@ -114,8 +177,8 @@ std::unique_ptr<Speculator> LoadedModel::make_speculator(ModelFile* drafter_file
   if (planned.drafter == DrafterKind::kOff) return nullptr;
   Drafter* source = nullptr;
   if (planned.sizes) {
-    source =
-        &drafter.emplace(*drafter_file, *planned.sizes, devices.backend(), devices.team(), devices.kernels(), runner);
+    source = &drafter.emplace(*drafter_file, *planned.sizes, *partitions.back().backend, devices.team(),
+                              devices.kernels(), runner);
   } else {
     source = &lookup.emplace(plan.kv.slots, plan.kv.context);
   }
@@ -124,11 +187,21 @@ std::unique_ptr<Speculator> LoadedModel::make_speculator(ModelFile* drafter_file
 }
 
 // The dense weights take the last of the VRAM.
-void LoadedModel::read_weights(ModelFile& model, Backend& backend, KeptCopy& kept) {
-  const uint64_t expert_bytes = kept ? 0 : RoutedExperts::load_bytes(model.weights.expert_layers(), plan.experts);
-  const LoadProgress progress("loading", model.weights.dense_bytes() + expert_bytes + plan.host.table);
-  dense = model.weights.load(backend);
-  experts->load(&kept);
+void LoadedModel::read_weights(ModelFile& model, Devices& devices, KeptCopies& kept) {
+  uint64_t bytes = model.weights.dense_bytes() + plan.host.table;
+  std::vector<DenseMemory::Device> holders;
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    const Plan::Partition& partition = plan.partitions[i];
+    holders.push_back({partitions[i].backend, partition.layers});
+    if (!kept[i]) bytes += RoutedExperts::load_bytes(expert_layers(model, partition.layers), partition.experts);
+  }
+  const LoadProgress progress("loading", bytes);
+  const std::unique_ptr<Backend> host = cpu::make_backend(devices.team(), devices.kernels());
+  dense.emplace(model.weights, holders, DenseMemory::InRam{plan.pieces_in_ram, host.get()});
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    if (partitions[i].host_weights) partitions[i].host_weights->hold(dense->in_ram());
+    partitions[i].experts->load(&kept[i]);
+  }
   if (plan.host.table > 0) runner.load_table();
   for (const Gguf& shard : model.files.shards()) check_unchanged(*shard.file);
 }
@@ -136,12 +209,13 @@ void LoadedModel::read_weights(ModelFile& model, Backend& backend, KeptCopy& kep
 // Runs on the step thread. A GPU runs its largest prefill chunk and captures every CUDA graph now, so that whatever its
 // libraries allocate on first use is allocated before serving.
 void LoadedModel::warm_up(Devices& devices) {
-  if (!plan.device) devices.team().lead();
+  if (!plan.has_gpu()) devices.team().lead();
   const bool cuda = plan.choice.kind == DeviceKind::kCuda;
   const int room = std::min(plan.kv.context, plan.kv.primary_blocks() * plan.format.tokens());
   const std::vector<TokenId> tokens(cuda ? std::min(plan.limits.rows, room) : 1);
   std::vector<Place> blocks(plan.format.blocks_for(static_cast<int>(tokens.size())));  // The store has none in use yet.
-  for (int slot = 0; slot < std::ssize(blocks); ++slot) blocks[slot] = {plan.kv.primary_tier(), slot};
+  const int own_blocks = plan.kv.primary_blocks() - plan.kv.borrowed_blocks;
+  for (int i = 0; i < std::ssize(blocks); ++i) blocks[i] = {plan.kv.primary_tier(), i % own_blocks};
   if (cuda) {
     runner.rehearse({.tokens = tokens, .text = tokens, .blocks = blocks, .draws = {Draw{}}});
     runner.record_all();
@@ -149,14 +223,18 @@ void LoadedModel::warm_up(Devices& devices) {
   runner.run(std::array{Chunk{
       .tokens = {tokens.data(), 1}, .text = {tokens.data(), 1}, .blocks = {blocks.data(), 1}, .draws = {Draw{}}}});
   if (drafter) drafter->warm_up();
-  devices.learn_link_rate([&] { return runner.measure_link(); });
-  if (plan.device) experts->start_learning(devices.link_rate());
-  if (kv.host_attention) {
-    AttentionPaces paces = plan.attention;
-    paces.link *= plan.experts.paces.link / devices.link_rate();
-    kv.host_attention->start_sharing(paces);
+  double link = 0;
+  for (size_t i = 0; i < partitions.size() && plan.has_gpu(); ++i) {
+    const Plan::Partition& partition = plan.partitions[i];
+    const int number = plan.choice.number(partition.place);
+    devices.learn_link_rate(number, [&] { return runner.measure_link(i); });
+    link = devices.link_rate(number);
+    partitions[i].experts->start_learning(link);
+    AttentionPaces paces = partition.attention;
+    paces.link *= partition.experts.paces.link / link;
+    if (kv.devices[i].host_attention) kv.devices[i].host_attention->start_sharing(paces);
   }
-  profiler.start(plan.device ? devices.link_rate() : 0);
+  profiler.start(link);
 }
 
 }  // namespace moraine

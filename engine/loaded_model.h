@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "engine/loading.h"
+#include "engine/models/dense_memory.h"
 #include "engine/schedule/step_loop.h"
 #include "engine/speculate/lookup_drafter.h"
 #include "engine/speculate/model_drafter.h"
@@ -19,17 +20,27 @@ struct LoadedModel {
 
   // `drafter_file` is null, or ignored, unless the plan has a drafter model.
   LoadedModel(ModelFile& model, ModelFile* drafter_file, Devices& devices, const Config& config, Plan planned,
-              KeptCopy& kept);
+              KeptCopies& kept);
+
+  // How the host holds experts, which a driver that refuses to pin may have changed from the plan.
+  std::optional<HostMode> host_mode() const;
 
   Plan plan;
   BlockKey key;                     // model_key()
   BlockKey root;                    // kv_root()
   std::unique_ptr<DiskStore> disk;  // null without a disk tier
-  Buffer dense;                     // the device memory of all weights but the routed experts
-  Recorder recorder;
+  std::optional<DenseMemory> dense;
+  Recorder recorder;  // the primary device's
   Profiler profiler;
+  // What a partition has to itself, besides its memory for KV and for steps.
+  struct OnDevice {
+    Backend* backend;
+    std::unique_ptr<Recorder> recorder;  // null on the primary device
+    std::unique_ptr<RoutedExperts> experts;
+    std::unique_ptr<HostWeights> host_weights;  // null unless dense weights are in RAM
+  };
+  std::vector<OnDevice> partitions;
   TieredKv kv;
-  std::unique_ptr<RoutedExperts> experts;
   StepRunner runner;
   std::optional<LookupDrafter> lookup;
   std::optional<ModelDrafter> drafter;
@@ -37,8 +48,12 @@ struct LoadedModel {
   StepLoop loop;
 
  private:
+  Recorder& recorder_of(const OnDevice& own) { return own.recorder ? *own.recorder : recorder; }
+  std::vector<OnDevice> reserve_partitions(const ModelFile& model, Devices& devices);
+  TieredKv make_kv(Devices& devices);
+  std::vector<LoadedPartition> describe_partitions();
   std::unique_ptr<Speculator> make_speculator(ModelFile* drafter_file, Devices& devices, const Config& config);
-  void read_weights(ModelFile& model, Backend& backend, KeptCopy& kept);
+  void read_weights(ModelFile& model, Devices& devices, KeptCopies& kept);
   void warm_up(Devices& devices);
 };
 

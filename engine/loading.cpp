@@ -27,27 +27,24 @@ void shrink(Devices& devices, const Plan& failed, int step) {
     return budget.used() - ((budget.used() - budget.dense) >> std::max(5 - step, 1));
   };
   machine.host_kv_ceiling = failed.host.kv / 2;
-  if (!failed.device) {
-    machine.host.memory = std::min(machine.host.memory, less(failed.host));
-  } else {
-    machine.device_ceilings[failed.choice.number(0)] = less(*failed.device);
-    for (const int place : failed.further_in_use()) {
-      machine.device_ceilings[failed.choice.number(place)] = less(failed.further[place - 1]);
-    }
+  if (!failed.has_gpu()) machine.host.memory = std::min(machine.host.memory, less(failed.host));
+  for (const int place : failed.gpus_in_use()) {
+    machine.device_ceilings[failed.choice.number(place)] = less(failed.gpus[place]);
   }
 }
 
 // Turns sizes that were given as percentages into bytes. A percentage is of the memory that was first reported, and
 // must not shrink with each plan.
-void fix_shares(Config& config, const Plan& plan) {
+void fix_shares(Config& config, const Plan& plan, bool is_unified) {
   const auto fix = [](Size& size, const Plan::Budget& budget) {
     if (const auto bytes = size.resolve(budget.capacity)) size = {Size::Kind::kBytes, *bytes};
   };
+  if (is_unified) return;  // The plan's capacities are only parts of the pool.
   fix(config.kv.host, plan.host);
   fix(config.experts.host, plan.host);
-  if (!plan.device) return;
-  fix(config.kv.vram, *plan.device);
-  if (plan.further.empty()) fix(config.experts.vram, *plan.device);  // No one size stands for a share of each.
+  if (!plan.has_gpu()) return;
+  fix(config.kv.vram, std::ranges::max(plan.gpus, {}, &Plan::Budget::capacity));
+  if (plan.gpus.size() == 1) fix(config.experts.vram, plan.gpus.front());  // No one size stands for a share of each.
 }
 
 // `failure` is the last reservation that failed, if any: without it, the lowered capacities in a DoesNotFit would be a
@@ -63,39 +60,44 @@ Plan plan_after(const std::string& failure, const ModelOutline& model, Devices& 
 
 }  // namespace
 
-// Each card that is opened can change the places of all, so they are opened one at a time.
+// Each card that is opened can change the ranking of all, so they are opened one at a time.
 Plan plan_with_open_gpus(const ModelOutline& model, const Machine& machine, const Config& config,
-                         const std::function<bool(int place)>& open) {
-  std::vector<int> card_places(machine.gpus.empty() ? 0 : gpu_order(machine, config).size());
-  std::iota(card_places.begin(), card_places.end(), 0);
-  const auto open_one_of = [&](const std::vector<int>& places) { return std::ranges::any_of(places, open); };
+                         const std::function<bool(int number)>& open) {
+  const auto ranked = [&] { return machine.gpus.empty() ? std::vector<int>{0} : gpu_order(machine, config); };
   while (true) {
-    if (open(0)) continue;
+    if (const std::vector<int> cards = ranked(); !cards.empty() && open(cards.front())) continue;
     try {
       Plan plan = make_plan(model, machine, config);
-      if (!open_one_of(plan.further_in_use())) return plan;
+      if (std::ranges::none_of(plan.gpus_in_use(), [&](int place) { return open(plan.choice.number(place)); }))
+        return plan;
     } catch (const DoesNotFit&) {
-      if (!open_one_of(card_places)) throw;
+      if (std::ranges::none_of(ranked(), open)) throw;
     }
   }
 }
 
 Plan plan_here(const ModelOutline& model, Devices& devices, const Config& config) {
-  return plan_with_open_gpus(model, devices.machine(), config, [&](int place) { return devices.open(place); });
+  return plan_with_open_gpus(model, devices.machine(), config, [&](int number) { return devices.open(number); });
 }
 
 void plan_and_load(const ModelOutline& model, Devices& devices, Config config,
-                   const std::function<void(const Plan&, KeptCopy&)>& load) {
+                   const std::function<void(const Plan&, KeptCopies&)>& load) {
   std::string failure;
-  KeptCopy kept;
+  KeptCopies kept;
   const auto reopen = [&] {
     devices.reopen();
-    if (kept) devices.machine().host.memory += kept->memory().size();  // The next plan uses it, or frees it.
+    // The next plan uses each copy, or frees it.
+    for (const KeptCopy& copy : kept) devices.machine().host.memory += copy ? copy->memory().size() : 0;
   };
   for (int shrinks = 0;;) {
     const Plan plan = plan_after(failure, model, devices, config);
     announce(plan);
-    if (!is_copy(plan.experts.host)) kept.reset();
+    kept.resize(plan.partitions.size());
+    for (size_t i = 0; i < kept.size(); ++i) {
+      const Plan::Partition& partition = plan.partitions[i];
+      const bool is_same = kept[i] && kept[i]->has_layers(model.layers_in(partition.layers));
+      if (!is_same || !is_copy(partition.experts.host)) kept[i].reset();
+    }
     try {
       return load(plan, kept);
     } catch (const DiskUnusable& error) {
@@ -110,7 +112,7 @@ void plan_and_load(const ModelOutline& model, Devices& devices, Config config,
       if (error.fault() != Fault::kDoesNotFit || shrinks == kMostShrinks) throw;
       failure = error.what();
       log::warning("{}; planning again with less memory", failure);
-      fix_shares(config, plan);
+      fix_shares(config, plan, devices.machine().host.is_unified);
       reopen();
       shrink(devices, plan, shrinks++);
     }

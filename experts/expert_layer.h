@@ -76,6 +76,13 @@ struct ExpertLayer {
   size_t scale_count() const { return scales == decltype(scales){} ? 0 : scales.size() * shape.count; }
 };
 
+// Of all their experts.
+inline uint64_t bytes_of(std::span<const ExpertLayer> layers) {
+  uint64_t total = 0;
+  for (const ExpertLayer& layer : layers) total += layer.shape.count * layer.expert_bytes();
+  return total;
+}
+
 struct ExpertId {
   int layer = 0;
   int expert = 0;

@@ -27,10 +27,14 @@ std::vector<ExpertCache::Gpu> gpus_of(const ExpertPlacement& placement, const Ex
   return gpus;
 }
 
-std::vector<int> visits_that_post(std::span<const ExpertLayer> layers, std::span<const int> slots) {
+bool may_miss(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, int layer) {
+  return placement.loans > 0 || placement.slots.front()[layer] < layers[layer].shape.count;
+}
+
+std::vector<int> visits_that_post(std::span<const ExpertLayer> layers, const ExpertPlacement& placement) {
   std::vector<int> posting;
   for (int visit = 0; const int layer : expert_visits(layers)) {
-    if (slots[layer] < layers[layer].shape.count) posting.push_back(visit);
+    if (may_miss(layers, placement, layer)) posting.push_back(visit);
     ++visit;
   }
   return posting;
@@ -94,6 +98,7 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       team_(devices.team),
       per_token_(limits.experts_per_token),
       cache_(layers, gpus_of(placement, devices), per_token_, hot_set, placement.fixed),
+      loans_(cache_.offer_loans(placement.loans, placement.loan_bytes)),
       device_memory_(backend_.allocate(device_bytes(layers, placement.piece_bytes))),
       host_memory_(backend_.allocate_mapped(host_bytes(layers))),
       device_carver_(device_memory_.get()),
@@ -105,7 +110,7 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       model_(placement.paces, layers.front(), false),
       handler_(layers, store_, placement.host.has_value(), cache_, devices, limits),
       server_(
-          backend_, devices.team, mailbox_sizes(limits, layers), visits_that_post(layers, placement.slots.front()),
+          backend_, devices.team, mailbox_sizes(limits, layers), visits_that_post(layers, placement),
           [this](int visit, Rows reply, Rows x, Routes routes) { handler_.answer(visits_[visit], reply, x, routes); }) {
 }
 
@@ -139,6 +144,9 @@ void HybridExperts::begin_step(const ExpertStep& step) {
   const bool adapts = learning_ && step.decodes && step.tokens > 0;
   const auto budget = static_cast<uint64_t>(kUploadShare * decode_seconds_ * model_.send_rate());
   cache_.begin_step(adapts ? std::optional(budget) : std::nullopt);
+  is_whole_ = placement_.loans > 0 && cache_.is_whole();
+  if (is_whole_) return;
+
   *host_.costs = model_.costs();
   if (is_pinned()) backend_.upload(device_.costs, host_.costs, sizeof(MissCosts));
   if (store_ && !step.decodes && !step.rehearses) plan_prefill();
@@ -223,6 +231,11 @@ void HybridExperts::enqueue(const Batch& batch, int visit, Rows out, Rows x, Rou
                             const std::function<void()>& meanwhile) {
   const int layer = visits_[visit];
   reached_ = std::max(reached_, visit + 1);
+  if (is_whole_) {
+    backend_.run(ops::RunExperts{out, x, routes, cache_.slots(0).table(layer)});
+    if (meanwhile) meanwhile();
+    return;
+  }
   ExpertTable table = layers_[layer].shape;
   table.scales = cache_.slots(0).table(layer).scales;
   table.biases = cache_.slots(0).table(layer).biases;
@@ -239,7 +252,7 @@ void HybridExperts::enqueue(const Batch& batch, int visit, Rows out, Rows x, Rou
                           .report = device_.reports + visit};
   stream_.describe(visit, dispatch);
   const int cached = cache_.slots(0).table(layer).count;
-  const bool posts = cached < table.count && !step_.rehearses;
+  const bool posts = may_miss(layers_, placement_, layer) && !step_.rehearses;
   const bool fetches = posts && is_pinned() && dispatch.piece > 0;
   if (fetches) dispatch.costs = device_.costs;
 
@@ -259,6 +272,7 @@ void HybridExperts::enqueue(const Batch& batch, int visit, Rows out, Rows x, Rou
 }
 
 void HybridExperts::launched() {
+  if (is_whole_) return;
   const size_t reported = cache_.adapts() ? host_.bytes : sizeof(DispatchReport) * visits_.size();
   backend_.download(host_.reports, device_.reports, reported);
   recorder_.count(kStepBytes, reported);
@@ -274,6 +288,13 @@ void HybridExperts::launched() {
 }
 
 ExpertCounts HybridExperts::end_step(bool succeeded) {
+  if (is_whole_) {
+    cache_.end_step(succeeded);
+    for (int visit = step_.first_visit; visit < reached_; ++visit) {
+      counts_.gpu_hits[0] += static_cast<uint64_t>(tokens_in(visit)) * per_token_;
+    }
+    return counts_;
+  }
   const auto finish_stream = [&] {
     if (stream_.active()) backend_.side().synchronize();
   };
@@ -298,7 +319,7 @@ ExpertCounts HybridExperts::end_step(bool succeeded) {
 
 // The cache sees the rows that stand as the steps of plain decoding that they replace.
 void HybridExperts::keep_rows(std::span<const int> kept) {
-  if (!learning_ || !cache_.adapts()) return;
+  if (!learning_ || !cache_.adapts() || is_whole_) return;
   std::vector<float> uses;
   for (int depth = 0; depth < std::ranges::max(kept); ++depth) {
     uint32_t rows = 0;

@@ -26,6 +26,9 @@ namespace moraine {
 // The GPU decides all this from device data, without leaving its queue, so a decode step is still one CUDA graph. A
 // long prefill chunk uses nearly every expert, so there the host *streams* misses over PCIe ahead of the routes
 // instead.
+//
+// Experts that all fit are hybrid too if the KV cache may borrow their slots. While it has not, a step takes a shortcut
+// and just runs them.
 class HybridExperts final : public RoutedExperts {
  public:
   // RoutedExperts::scratch, less the GpuSlots' tables, which that function adds.
@@ -38,7 +41,10 @@ class HybridExperts final : public RoutedExperts {
   void load(KeptCopy* kept) override;
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
   void start_learning(double link) override;
-  bool may_replay() const override { return server_.may_replay(); }
+  bool may_replay() const override { return is_whole_ || server_.may_replay(); }
+  bool takes_shortcut() const override { return is_whole_; }
+  std::vector<std::byte*> loans() const override { return loans_; }
+  void lend(int blocks) override { cache_.set_loans(blocks); }
   void begin_step(const ExpertStep& step) override;
   void enqueue(const Batch& batch, int visit, Rows out, Rows x, Routes routes,
                const std::function<void()>& meanwhile) override;
@@ -90,6 +96,7 @@ class HybridExperts final : public RoutedExperts {
   int per_token_;
   std::optional<HostStore> store_;
   ExpertCache cache_;
+  std::vector<std::byte*> loans_;
   Buffer device_memory_;
   Buffer host_memory_;
   Carver device_carver_;
@@ -102,6 +109,7 @@ class HybridExperts final : public RoutedExperts {
   MissHandler handler_;
 
   bool learning_ = false;
+  bool is_whole_ = false;  // the primary GPU has every expert for this step
   ExpertStep step_;
   ExpertCounts counts_;
   DiskReads disk_reads_;

@@ -11,7 +11,7 @@ namespace moraine {
 struct ExpertPlacement {
   // By GPU in use, then by layer: how many experts it has room for. Empty without a GPU.
   std::vector<std::vector<int>> slots;
-  std::optional<HostMode> host;   // none when the GPUs hold them all
+  std::optional<HostMode> host;   // none when the GPUs always hold them all
   uint64_t host_cache_bytes = 0;  // for HostMode::kCached
   // The size of each of the primary GPU's two staging buffers, for experts that cross PCIe. 0 leaves all misses to the
   // CPU.
@@ -19,6 +19,9 @@ struct ExpertPlacement {
   ExpertPaces paces;
   // By layer, or empty: how many experts stay in VRAM for good, so that the host's copy can leave them out.
   std::vector<int> fixed;
+  // How many KV blocks, of so many bytes, the first GPU's slots may be lent as. See slot_loans.h. It needs a `host`.
+  int loans = 0;
+  uint64_t loan_bytes = 0;
 
   // How many experts of each layer the GPUs have room for together.
   std::vector<int> held(size_t layers) const {

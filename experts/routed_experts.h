@@ -72,6 +72,13 @@ class RoutedExperts {
   // Whether the next decode step may be a replay, in which the device has to wait for the host.
   virtual bool may_replay() const { return true; }
 
+  // After begin_step(): whether the step has other ops than usual, and so a CUDA graph of its own.
+  virtual bool takes_shortcut() const { return false; }
+
+  // The addresses of ExpertPlacement::loans. Between steps, lend() says how many of them the KV cache has from now on.
+  virtual std::vector<std::byte*> loans() const { return {}; }
+  virtual void lend(int /*blocks*/) {}
+
   // A step calls begin_step(), enqueue() for each of its visits in order (see expert_visits()) unless it is a replay,
   // and launched(). Then, once the device has drained and even if any of those threw, end_step(), which throws if the
   // step's results are wrong.

@@ -57,8 +57,12 @@ void check_plan(const ModelOutline& model, const MachineFile& described) {
   try {
     const Plan plan = make_plan(model, machine_from(described, config), config);
     require(plan.host.used() <= described.memory && plan.disk.used() <= described.disk_free);
-    require(!plan.device || plan.device->used() <= described.gpus.front().memory);
-    require(plan.host.dense + plan.device.value_or(Plan::Budget{}).dense == model.dense_bytes);
+    uint64_t dense = plan.host.dense;
+    for (int place = 0; place < std::ssize(plan.gpus); ++place) {
+      require(plan.gpus[place].used() <= described.gpus[plan.choice.number(place)].memory);
+      dense += plan.gpus[place].dense;
+    }
+    require(dense == model.dense_bytes);
     require(plan.experts_in_vram() + plan.host.experts + plan.experts_on_disk >= model.expert_bytes());
     require(plan.kv.context >= 1 && plan.kv.context <= plan.kv.longest_context(plan.format));
     require(std::isfinite(plan.predicted.decode) && std::isfinite(plan.predicted.prefill), describe(plan).back());
@@ -71,6 +75,7 @@ void check_model(const ModelFile& model) {
   require(facts_of(model).parameters > 0);
   check_plan(outline_of(model), {.memory = kGiB});
   check_plan(outline_of(model), {.memory = 512 * kGiB, .gpus = {{24 * kGiB}}, .disk_free = 1024 * kGiB});
+  check_plan(outline_of(model), {.memory = 4 * kGiB, .gpus = {{1200 * kMiB}, {1100 * kMiB}}});
   const ModelText text(model, {});
   sampling_defaults({}, model.files.metadata());
   for (const TokenId token : text.tokenizer().encode("Hello <s>", {.add_special = true, .parse_control = true})) {

@@ -94,6 +94,7 @@ class InstantMover final : public Mover {
   void start(Copy copy) override { done_.push_back({copy.ticket, true}); }
   std::vector<Completion> poll(bool /*wait*/) override { return std::exchange(done_, {}); }
   void wipe(Place /*place*/) override {}
+  void resize_vram(int /*slots*/) override {}
   void erase(int /*disk_slot*/) override {}
   void touch(int /*disk_slot*/) override {}
   void set_ends(int /*disk_slot*/, const PromptEnds& /*ends*/) override {}

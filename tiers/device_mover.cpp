@@ -6,14 +6,12 @@
 
 namespace moraine {
 
-DeviceMover::DeviceMover(Backend& backend, const BlockFormat& format, const KvMemory& memory, DiskQueue& disk,
-                         Recorder& recorder)
-    : backend_(backend),
-      format_(format),
+DeviceMover::DeviceMover(const BlockFormat& format, const KvMemory& memory, DiskQueue& disk, Recorder& recorder)
+    : format_(format),
       memory_(memory),
       disk_(disk),
       recorder_(recorder),
-      bounce_(backend, KvSizes::bounce_blocks(format) * format.bytes()) {
+      bounce_(memory.devices().back().backend(), KvSizes::bounce_blocks(format) * format.bytes()) {
   for (int i = 0; i < KvSizes::bounce_blocks(format); ++i) free_bounces_.push_back(bounce_.data() + i * format.bytes());
 }
 
@@ -26,8 +24,8 @@ void DeviceMover::start(Copy copy) {
   const Place to = copy.to;
   if (from.tier == kHostTier || to.tier == kHostTier) {
     const bool from_host = from.tier == kHostTier;
-    return advance(
-        Transfer{.copy = std::move(copy), .via = memory_.address(from_host ? from : to), .brought = from_host});
+    return advance(Transfer{
+        .copy = std::move(copy), .via = memory_.on_host(from_host ? from.slot : to.slot), .brought = from_host});
   }
   const auto place_in_line = to.tier == kDiskTier ? waiting_.end() : waiting_.begin();
   waiting_.insert(place_in_line, Transfer{.copy = std::move(copy), .bounces = true});
@@ -35,14 +33,20 @@ void DeviceMover::start(Copy copy) {
 
 void DeviceMover::wipe(Place place) {
   if (place.tier == kHostTier) {
-    std::memset(memory_.address(place), 0, format_.bytes());
+    std::memset(memory_.on_host(place.slot), 0, format_.bytes());
     return;
   }
-  try {
-    backend_.clear(memory_.address(place), format_.bytes());
-  } catch (const std::exception& error) {
-    log::warning("a private KV block could not be wiped from the device: {}", error.what());
+  for (const DeviceKv& device : memory_.devices()) {
+    try {
+      device.each_run(place.slot, [&](size_t, std::byte* at, size_t bytes) { device.backend().clear(at, bytes); });
+    } catch (const std::exception& error) {
+      log::warning("a private KV block could not be wiped from the device: {}", error.what());
+    }
   }
+}
+
+void DeviceMover::resize_vram(int slots) {
+  for (const DeviceKv& device : memory_.devices()) device.resize(slots);
 }
 
 // Starts the transfer's next leg.
@@ -50,7 +54,7 @@ void DeviceMover::advance(Transfer transfer) {
   const Place place = transfer.brought ? transfer.copy.to : transfer.copy.from;
   if (place.tier == kDeviceTier) return for_device_.push_back(std::move(transfer));
   if (place.tier == kHostTier) {
-    if (std::byte* to = memory_.address(place); to != transfer.via) std::memcpy(to, transfer.via, format_.bytes());
+    if (std::byte* to = memory_.on_host(place.slot); to != transfer.via) std::memcpy(to, transfer.via, format_.bytes());
     return after_leg(std::move(transfer), true);
   }
   const uint64_t ticket = disk_.ticket([this, transfer](bool ok) { after_leg(transfer, ok); });
@@ -71,15 +75,24 @@ void DeviceMover::after_leg(Transfer transfer, bool ok) {
 void DeviceMover::run_device_legs() {
   std::vector<Transfer> legs = std::exchange(for_device_, {});
   recorder_.count(kLinkPagingBytes, legs.size() * format_.bytes());
-  const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
+  const auto enqueue = [&] {
     for (const Transfer& leg : legs) {
-      if (leg.brought) {
-        backend_.upload(memory_.address(leg.copy.to), leg.via, format_.bytes());
-      } else {
-        backend_.download(leg.via, memory_.address(leg.copy.from), format_.bytes());
+      const int slot = leg.brought ? leg.copy.to.slot : leg.copy.from.slot;
+      // No device writes the end of a state's last piece, and what the buffer held before must not be stored with it.
+      if (!leg.brought) std::fill(leg.via + memory_.used_bytes(slot), leg.via + format_.bytes(), std::byte{});
+      for (const DeviceKv& device : memory_.devices()) {
+        device.each_run(slot, [&](size_t offset, std::byte* at, size_t bytes) {
+          leg.brought ? device.backend().upload(at, leg.via + offset, bytes)
+                      : device.backend().download(leg.via + offset, at, bytes);
+        });
       }
     }
-  });
+  };
+  std::exception_ptr failure = first_failure({enqueue});
+  for (const DeviceKv& device : memory_.devices()) {
+    const std::exception_ptr late = first_failure({[&] { device.backend().synchronize(); }});
+    if (!failure) failure = late;
+  }
   for (Transfer& leg : legs) after_leg(std::move(leg), !failure);
   if (failure) std::rethrow_exception(failure);
 }

@@ -9,18 +9,19 @@
 
 namespace moraine {
 
-// The Mover of a real device and disk. Only the step thread calls it. Copies between VRAM and host RAM go on the
+// The Mover of real devices and a disk. Only the step thread calls it. Copies between VRAM and host RAM go on each
 // device's main queue, between steps; the pager bounds how many. The disk works while steps run, and reaches VRAM
 // through pinned bounce buffers.
 class DeviceMover final : public Mover {
  public:
-  DeviceMover(Backend& backend, const BlockFormat& format, const KvMemory& memory, DiskQueue& disk, Recorder& recorder);
+  DeviceMover(const BlockFormat& format, const KvMemory& memory, DiskQueue& disk, Recorder& recorder);
   // Waits for the disk, which may be using the buffers.
   ~DeviceMover() override;
 
   void start(Copy copy) override;
   std::vector<Completion> poll(bool wait) override;
   void wipe(Place place) override;
+  void resize_vram(int slots) override;
   void erase(int disk_slot) override { disk_.store().erase(disk_slot); }
   void touch(int disk_slot) override { disk_.store().touch(disk_slot); }
   void set_ends(int disk_slot, const PromptEnds& ends) override { disk_.store().set_ends(disk_slot, ends); }
@@ -40,7 +41,6 @@ class DeviceMover final : public Mover {
   void after_leg(Transfer transfer, bool ok);
   void run_device_legs();
 
-  Backend& backend_;
   const BlockFormat& format_;
   const KvMemory& memory_;
   DiskQueue& disk_;

@@ -43,20 +43,19 @@ size_t HostAttention::host_bytes(const BlockFormat& format, const OpLimits& limi
          MailboxServer::host_bytes(mailbox_sizes(limits), static_cast<int>(format.reads().size()));
 }
 
-HostAttention::HostAttention(Backend& backend, const BlockFormat& format, const KvMemory& memory, Recorder& recorder,
-                             Cpu cpu, const OpLimits& limits)
-    : backend_(backend),
-      format_(format),
+HostAttention::HostAttention(const DeviceKv& memory, Recorder& recorder, Cpu cpu, const OpLimits& limits)
+    : backend_(memory.backend()),
+      format_(memory.format()),
       memory_(memory),
       recorder_(recorder),
-      stride_(format.blocks_for(limits.context)),
-      device_memory_(backend.allocate(device_bytes(format, limits))),
-      host_memory_(backend.allocate_mapped(device_bytes(format, limits))),
+      stride_(format_.blocks_for(limits.context)),
+      device_memory_(backend_.allocate(device_bytes(format_, limits))),
+      host_memory_(backend_.allocate_mapped(device_bytes(format_, limits))),
       device_(device_memory_.get(), stride_),
       host_(host_memory_.get(), stride_),
-      attentions_(format.reads().size()),
+      attentions_(format_.reads().size()),
       attender_(cpu.team, cpu.kernels, cpu_limits(limits)),
-      server_(backend, cpu.team, mailbox_sizes(limits), shareable_reads(format),
+      server_(backend_, cpu.team, mailbox_sizes(limits), shareable_reads(format_),
               [this](int read, Rows reply, Rows queries, Routes) {
                 answer(read, queries.data, reply.data, queries.count);
               }) {}

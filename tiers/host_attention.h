@@ -7,7 +7,7 @@
 #include "cpu/ops/attender.h"
 #include "cpu/threads/mailbox_server.h"
 #include "tiers/attention_share.h"
-#include "tiers/kv_memory.h"
+#include "tiers/device_kv.h"
 
 namespace moraine {
 
@@ -43,8 +43,7 @@ class HostAttention {
   static size_t host_bytes(const BlockFormat& format, const OpLimits& limits, int threads);
 
   // Some of the format's reads are shareable.
-  HostAttention(Backend& backend, const BlockFormat& format, const KvMemory& memory, Recorder& recorder, Cpu cpu,
-                const OpLimits& limits);
+  HostAttention(const DeviceKv& memory, Recorder& recorder, Cpu cpu, const OpLimits& limits);
 
   // No step is shared before this.
   void start_sharing(const AttentionPaces& paces) { share_.emplace(paces); }
@@ -75,7 +74,7 @@ class HostAttention {
 
   Backend& backend_;
   const BlockFormat& format_;
-  const KvMemory& memory_;
+  const DeviceKv& memory_;
   Recorder& recorder_;
   const int stride_;  // entries in a table
   Buffer device_memory_;

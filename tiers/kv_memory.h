@@ -1,26 +1,31 @@
 #pragma once
 
-#include "core/pinned_pages.h"
-#include "tiers/block.h"
-#include "tiers/format/kv_sizes.h"
+#include <deque>
+
+#include "tiers/device_kv.h"
 
 namespace moraine {
 
 // Owns the memory of the VRAM and host tiers, and of the running sequences' states. All of it is allocated at start.
 class KvMemory {
  public:
-  KvMemory(Backend& backend, const BlockFormat& format, const KvSizes& sizes);
+  // `devices` are those that run layers, in that order.
+  KvMemory(const BlockFormat& format, const KvSizes& sizes, std::vector<DeviceKv::Spec> devices);
+  KvMemory(const BlockFormat& format, const KvSizes& sizes, Backend& backend)
+      : KvMemory(format, sizes, {{&backend, format, KvPortion(format)}}) {}
 
-  std::byte* address(Place place) const {
-    return (place.tier == kDeviceTier ? device_.get() : host_.data()) + place.slot * block_bytes_;
-  }
-  // Whether the host tier is pinned, so that the device can read it in place.
+  const std::deque<DeviceKv>& devices() const { return devices_; }
+  std::byte* on_host(int slot) const { return host_.data() + slot * block_bytes_; }
   bool host_is_mapped() const { return host_.pinned(); }
+  // The bytes of a block in the device's slot that are in use: all, except in the last piece of a state.
+  size_t used_bytes(int device_slot) const;
 
  private:
   size_t block_bytes_;
-  Buffer device_;
+  size_t state_bytes_;
+  int device_blocks_;
   PinnedPages host_;
+  std::deque<DeviceKv> devices_;
 };
 
 }  // namespace moraine

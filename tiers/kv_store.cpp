@@ -42,12 +42,13 @@ KvStore::KvStore(const BlockFormat& format, const KvSizes& sizes, const BlockKey
       has_passes_(sizes.pass_rows > sizes.rows),
       writes_to_host_(has_passes_ && host_is_mapped && primary_ == kDeviceTier),
       pager_(tree_, mover, {sizes.device_blocks(), sizes.host_blocks, sizes.disk_blocks},
-             KvSizes::bounce_blocks(format)),
+             KvSizes::bounce_blocks(format), sizes.borrowed_blocks),
       snapshots_(format, sizes, tree_, pager_),
       // The disk mostly duplicates what memory holds, so the capacity is the larger of the two and not their sum.
       policy_(int64_t{block_tokens_} * std::max({sizes.vram_blocks + sizes.host_blocks, sizes.disk_blocks, 1}),
               block_tokens_),
-      leases_(sizes.slots) {
+      leases_(sizes.slots),
+      repaid_at_once_(4 * KvSizes::bounce_blocks(format)) {
   pager_.restore(root, stored);
 }
 
@@ -537,6 +538,21 @@ void KvStore::pump(bool wait) {
     for (Lease& lease : leases_) lease.placed = false;
   }
   if (!keeps_idle_blocks_) pager_.vacate(primary_);
+}
+
+// A long conversation has no sequence between its turns, and a short request may come between them. Waiting some steps
+// spares it a round trip to RAM, and by then the missing experts have cost about as much as that trip.
+void KvStore::repay() {
+  constexpr int kPatience = 32;
+  if (borrowed() == 0) return;
+  int needed = 0;
+  for (const Lease& lease : leases_) {
+    if (lease.spills) needed += pager_.capacity(kDeviceTier);
+    if (lease.root != nullptr) needed += static_cast<int>(lease.blocks.size() + lease.writing.size()) + 2;
+    needed = std::min(needed, pager_.capacity(kDeviceTier));
+  }
+  spare_steps_ = needed < pager_.vram_size() ? spare_steps_ + 1 : 0;
+  if (spare_steps_ >= kPatience) pager_.shrink(needed, repaid_at_once_);
 }
 
 void KvStore::check_invariants() const {

@@ -104,6 +104,10 @@ class KvStore {
   // See Pager. Only a failure of the device makes pump() throw.
   bool busy() const { return pager_.busy(); }
   void pump(bool wait);
+  // Call it after a step that decoded. Once the running sequences have done without some of the blocks that the VRAM
+  // tier has borrowed for a while, this gives those back, a few at a time. Only a failure of the device makes it throw.
+  void repay();
+  int borrowed() const { return pager_.borrowed(); }
   int used(Tier tier) const { return pager_.used(tier); }
   size_t known_blocks() const { return tree_.size(); }
   size_t known_scopes() const { return tree_.roots(); }
@@ -188,6 +192,8 @@ class KvStore {
   Snapshots snapshots_;
   ReusePolicy policy_;
   std::vector<Lease> leases_;
+  const int repaid_at_once_;  // blocks that repay() may copy
+  int spare_steps_ = 0;       // in a row, in which borrowed blocks were not needed
 };
 
 }  // namespace moraine

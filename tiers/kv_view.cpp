@@ -7,27 +7,27 @@
 
 namespace moraine {
 
-KvView::KvView(Backend& backend, const BlockFormat& format, const KvSizes& sizes, const KvMemory& memory,
-               DiskQueue& disk, Recorder& recorder, HostAttention* host_attention)
-    : backend_(backend),
-      format_(format),
+KvView::KvView(const DeviceKv& memory, const KvSizes& sizes, DiskQueue& disk, Recorder& recorder,
+               HostAttention* host_attention)
+    : backend_(memory.backend()),
+      format_(memory.format()),
       memory_(memory),
       recorder_(recorder),
       host_attention_(host_attention),
       sizes_(sizes),
       primary_(sizes.primary_tier()),
-      has_link_(backend.info().kind != DeviceKind::kCpu),
+      has_link_(backend_.info().kind != DeviceKind::kCpu),
       slots_(sizes.slots),
-      stride_(format.blocks_for(sizes.context)),
-      ring_slices_(KvSizes::ring_slices(format)),
-      table_(backend.allocate(sizes.table_bytes(format, slots_ + 1))),
-      mirror_(backend.allocate_mapped(sizes.table_bytes(format, slots_ + 1))),
-      ring_(backend.allocate(ring_slices_ * format.largest_slice())),
-      stream_(backend, format, disk) {
+      stride_(format_.blocks_for(sizes.context)),
+      ring_slices_(KvSizes::ring_slices(format_)),
+      table_(backend_.allocate(sizes.table_bytes(format_, slots_ + 1))),
+      mirror_(backend_.allocate_mapped(sizes.table_bytes(format_, slots_ + 1))),
+      ring_(backend_.allocate(ring_slices_ * format_.largest_slice())),
+      stream_(backend_, format_, disk) {
   for (int block = 0; block < stride_; ++block) row(mirror_.get(), slots_)[block] = ring_slot(block);
-  backend.upload(table_.get(), mirror_.get(), sizes.table_bytes(format, slots_ + 1));
-  backend.synchronize();
-  if (format.state().has_windows()) map_windows();
+  backend_.upload(table_.get(), mirror_.get(), sizes.table_bytes(format_, slots_ + 1));
+  backend_.synchronize();
+  if (format_.state().has_windows()) map_windows();
 }
 
 void KvView::map_windows() {
@@ -35,7 +35,7 @@ void KvView::map_windows() {
   table.reserve(sizes_.window_table_bytes(format_) / sizeof(std::byte*));
   for (int slot = 0; slot < slots_; ++slot) {
     for (int block = 0; block < ceil_div(sizes_.context, +StateFormat::kBlockTokens); ++block) {
-      table.push_back(memory_.address(sizes_.state_of(slot, format_)) + format_.state().offset_of(block));
+      table.push_back(memory_.window_address(slot, block));
     }
   }
   window_table_ = backend_.allocate(sizes_.window_table_bytes(format_));
@@ -278,11 +278,6 @@ void KvView::attend_window(const Batch& batch, int window, const Qkv& qkv, Atten
     backend_.run(ops::RotateAndStore{rows, stored, attention.layout, run.table});
     if (part.q.width > 0) backend_.run(ops::Attend{rows, part, run, merge});
   }
-}
-
-State KvView::state(size_t offset) const {
-  return {reinterpret_cast<float*>(memory_.address(sizes_.state_of(0, format_))) + offset,
-          format_.state_blocks(sizes_.context) * format_.bytes() / sizeof(float)};
 }
 
 }  // namespace moraine

@@ -6,9 +6,9 @@
 
 namespace moraine {
 
-// The KV cache as a step's device sees it: the block table, and attention over blocks wherever they are. KvStore
-// decides where blocks are, and a model's layers call this class to store and attend. Only the step thread calls it,
-// with begin() and end() around each step.
+// The KV cache as one of a step's devices sees it: the block table, and attention over blocks wherever they are.
+// KvStore decides where blocks are, and a model's layers call this class to store and attend. Only the step thread
+// calls it, with begin() and end() around each step.
 //
 // Blocks in the primary tier are read through the table. While a lone sequence decodes, so are pinned host blocks,
 // since each is then read once, except for those that HostAttention gives to the CPU. Any other block is *staged*: its
@@ -35,8 +35,8 @@ class KvView {
   // Gets each run of keys in turn: as `layout` lays them out, and whether its result `follows` an earlier run's.
   using RunReader = std::function<void(const Batch& batch, const KvLayout& layout, const KvRun& run, bool follows)>;
 
-  KvView(Backend& backend, const BlockFormat& format, const KvSizes& sizes, const KvMemory& memory, DiskQueue& disk,
-         Recorder& recorder, HostAttention* host_attention = nullptr);
+  KvView(const DeviceKv& memory, const KvSizes& sizes, DiskQueue& disk, Recorder& recorder,
+         HostAttention* host_attention = nullptr);
 
   // Whether the device is a GPU, so that host RAM is across PCIe.
   bool is_on_gpu() const { return has_link_; }
@@ -72,7 +72,7 @@ class KvView {
   // queries it only stores.
   void attend_window(const Batch& batch, int window, const Qkv& qkv, Attention attention, bool merge = false);
   // The running sequences' recurrent state, from `offset` floats into each.
-  State state(size_t offset) const;
+  State state(size_t offset) const { return memory_.state(offset); }
 
  private:
   BlockTable table() const { return {row(table_.get(), 0), stride_}; }
@@ -94,7 +94,7 @@ class KvView {
 
   Backend& backend_;
   const BlockFormat& format_;
-  const KvMemory& memory_;
+  const DeviceKv& memory_;
   Recorder& recorder_;
   HostAttention* host_attention_;  // null unless a GPU has a host tier
   const KvSizes sizes_;

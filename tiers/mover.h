@@ -28,6 +28,9 @@ class Mover {
   // Zeroes a slot in memory that no copy is using. Never throws.
   virtual void wipe(Place place) = 0;
 
+  // From now on only the first `slots` of the VRAM tier are used. See KvSizes::borrowed_blocks. Never throws.
+  virtual void resize_vram(int slots) = 0;
+
   // See DiskStore.
   virtual void erase(int disk_slot) = 0;
   virtual void touch(int disk_slot) = 0;

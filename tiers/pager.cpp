@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/first_failure.h"
 #include "core/log.h"
 #include "tiers/format/scope_key.h"
 
@@ -21,11 +22,17 @@ BlockRecord record_of(const Block& block) {
 
 }  // namespace
 
-Pager::Pager(PrefixTree& tree, Mover& mover, ByTier<int> capacity, int depth)
-    : tree_(tree), mover_(mover), depth_(depth) {
+Pager::Pager(PrefixTree& tree, Mover& mover, ByTier<int> capacity, int depth, int borrowed)
+    : tree_(tree),
+      mover_(mover),
+      depth_(depth),
+      own_slots_(capacity[kDeviceTier] - borrowed),
+      goal_(capacity[kDeviceTier]),
+      holders_(borrowed) {
   for (const Tier tier : kTiers) {
     pools_[tier].capacity = capacity[tier];
-    for (int slot = 0; slot < capacity[tier]; ++slot) pools_[tier].free.push_front(slot);
+    pools_[tier].size = tier == kDeviceTier ? own_slots_ : capacity[tier];
+    for (int slot = 0; slot < pools_[tier].size; ++slot) pools_[tier].free.push_front(slot);
   }
 }
 
@@ -37,7 +44,9 @@ bool Pager::is_evictable(const Block& block, Tier tier) {
 template <class Change>
 void Pager::update(Block& block, const Change& change) {
   for (Pool& pool : pools_) pool.evictable.erase(&block);
+  if (block.slots[kDeviceTier] >= own_slots_) holders_[block.slots[kDeviceTier] - own_slots_] = nullptr;
   change();
+  if (block.slots[kDeviceTier] >= own_slots_) holders_[block.slots[kDeviceTier] - own_slots_] = &block;
   for (const Tier tier : kTiers) {
     if (is_evictable(block, tier)) pools_[tier].evictable.insert(&block);
   }
@@ -93,8 +102,16 @@ void Pager::restore(const BlockKey& root, std::span<const DiskStore::Stored> sto
 // With a `rank_limit` the slot is for an optional copy, and only a block of lower rank is evicted for it.
 std::optional<int> Pager::take(Tier tier, std::optional<BlockRank> rank_limit) {
   Pool& pool = pools_[tier];
+  if (tier == kDeviceTier && pool.size > goal_ && !rank_limit) {
+    if (const std::optional<int> slot = take_before_goal()) return slot;
+    goal_ = pool.capacity;  // The running sequences have outgrown it.
+  }
   while (pool.free.empty()) {
     Block* victim = pool.evictable.empty() ? nullptr : *pool.evictable.begin();
+    if (victim == nullptr && !rank_limit && pool.size < pool.capacity) {
+      mover_.resize_vram(++pool.size);
+      return pool.size - 1;
+    }
     if (victim == nullptr) {
       const bool a_copy_may_free_one = !flights_.empty() && pool.capacity > 0;
       if (rank_limit || !a_copy_may_free_one) return std::nullopt;  // An optional copy never waits for that.
@@ -110,6 +127,63 @@ std::optional<int> Pager::take(Tier tier, std::optional<BlockRank> rank_limit) {
   const int slot = pool.free.back();
   pool.free.pop_back();
   return slot;
+}
+
+std::optional<int> Pager::take_before_goal() {
+  Pool& pool = pools_[kDeviceTier];
+  while (true) {
+    const auto free = std::ranges::find_if(pool.free, [&](int slot) { return slot < goal_; });
+    if (free != pool.free.end()) {
+      const int slot = *free;
+      pool.free.erase(free);
+      return slot;
+    }
+    const auto victim =
+        std::ranges::find_if(pool.evictable, [&](const Block* block) { return block->slots[kDeviceTier] < goal_; });
+    if (victim == pool.evictable.end()) return std::nullopt;
+    (*victim)->flights > 0 ? complete(true) : evict(**victim, kDeviceTier);
+  }
+}
+
+// For a block that is in use. Returns whether it has left its slot.
+bool Pager::move_before_goal(Block& block) {
+  const std::optional<int> slot = take_before_goal();
+  if (!slot) return false;
+  Place spare{kDeviceTier, *slot};
+  bool is_copied = false;
+  const std::exception_ptr failure = first_failure({[&] { is_copied = copy_out(std::array{&block}, spare); }});
+  if (is_copied) update(block, [&] { std::swap(block.slots[kDeviceTier], spare.slot); });
+  if (block.is_private) mover_.wipe(spare);
+  give_back(spare);
+  if (failure) std::rethrow_exception(failure);
+  return is_copied;
+}
+
+void Pager::shrink(int goal, int most_copies) {
+  Pool& pool = pools_[kDeviceTier];
+  goal_ = std::max(goal, own_slots_);
+  const int before = pool.size;
+  const auto release = [&] {
+    while (pool.size > goal_) {
+      const int last = pool.size - 1;
+      Block* block = holders_[last - own_slots_];
+      if (block == nullptr) {
+        const auto free = std::ranges::find(pool.free, last);
+        if (free == pool.free.end()) return;
+        pool.free.erase(free);
+        --pool.size;
+      } else if (block->flights > 0 || most_copies-- == 0) {
+        return;
+      } else if (is_evictable(*block, kDeviceTier)) {
+        evict(*block, kDeviceTier);
+      } else if (!move_before_goal(*block)) {
+        return;
+      }
+    }
+  };
+  const std::exception_ptr failure = first_failure({release});
+  if (pool.size < before) mover_.resize_vram(pool.size);
+  if (failure) std::rethrow_exception(failure);
 }
 
 // Frees the victim's slot in `tier`. If that was its home, the block first moves down as far as its rank earns.
@@ -356,12 +430,12 @@ void Pager::complete(bool wait) {
 void Pager::check_invariants(std::span<const Place> lent) const {
   ByTier<std::vector<int>> owners;
   const auto own = [&](Place place) {
-    MORAINE_CHECK(place.slot >= 0 && place.slot < capacity(place.tier), "tier {} has no slot {}", +place.tier,
+    MORAINE_CHECK(place.slot >= 0 && place.slot < pools_[place.tier].size, "tier {} has no slot {}", +place.tier,
                   place.slot);
     ++owners[place.tier][place.slot];
   };
   for (const Tier tier : kTiers) {
-    owners[tier].resize(capacity(tier));
+    owners[tier].resize(pools_[tier].size);
     for (const int slot : pools_[tier].free) own({tier, slot});
   }
   for (const Place place : lent) own(place);
@@ -399,7 +473,7 @@ void Pager::check_invariants(std::span<const Place> lent) const {
   for (const Tier tier : kTiers) {
     MORAINE_CHECK(evictable[tier] == pools_[tier].evictable.size(),
                   "tier {} could evict a block that is in use or gone", +tier);
-    for (int slot = 0; slot < capacity(tier); ++slot) {
+    for (int slot = 0; slot < pools_[tier].size; ++slot) {
       MORAINE_CHECK(owners[tier][slot] == 1, "slot {} of tier {} has {} owners", slot, +tier, owners[tier][slot]);
     }
   }

@@ -20,17 +20,23 @@ namespace moraine {
 // Every copy but the home of a block in use may be evicted, lowest rank first. On the way out it moves to a slower tier
 // in which it outranks something. New blocks are written to disk in the background. A private block reaches the disk
 // only if its sequence spills, and every slot that it leaves is wiped. Only the calls that say so wait for a copy.
+//
+// The VRAM tier's last slots may be *borrowed* from the expert cache. The tier grows into them only when running
+// sequences hold all the others, and shrink() gives them back.
 class Pager {
  public:
   // At most `depth` copies are started ahead of need, in each direction.
-  Pager(PrefixTree& tree, Mover& mover, ByTier<int> capacity, int depth);
+  Pager(PrefixTree& tree, Mover& mover, ByTier<int> capacity, int depth, int borrowed = 0);
 
   // Puts what an earlier process stored into the tree, ranked below all that is to come. `root` is the model's root
   // key.
   void restore(const BlockKey& root, std::span<const DiskStore::Stored> stored);
 
-  int used(Tier tier) const { return pools_[tier].capacity - static_cast<int>(pools_[tier].free.size()); }
+  int used(Tier tier) const { return pools_[tier].size - static_cast<int>(pools_[tier].free.size()); }
   int capacity(Tier tier) const { return pools_[tier].capacity; }
+  // The slots of the VRAM tier that have memory now, and how many of those are borrowed.
+  int vram_size() const { return pools_[kDeviceTier].size; }
+  int borrowed() const { return vram_size() - own_slots_; }
   int depth() const { return depth_; }
   // Whether pump() has work.
   bool busy() const { return !flights_.empty() || !unsaved_.empty(); }
@@ -74,6 +80,10 @@ class Pager {
   // Moves every unused block out of `tier`, and waits.
   void vacate(Tier tier);
 
+  // Gives borrowed slots back, from the last, until the VRAM tier has `goal` or it has waited for `most_copies`. Unused
+  // blocks there are evicted, and others move to earlier slots. It stops at a slot that is lent or being copied.
+  void shrink(int goal, int most_copies);
+
   // Takes in finished copies and starts writes. With `wait`, waits for one copy if any is under way.
   void pump(bool wait);
   // If the disk tier's files were removed, waits for all flights, forgets the copies that were in those files, and
@@ -92,6 +102,7 @@ class Pager {
   };
   struct Pool {
     int capacity = 0;
+    int size = 0;  // less than `capacity` by the slots that it could still borrow
     // Taken from the back, so that memory which was never needed is never touched. Slots that failed go to the front.
     std::deque<int> free;
     std::set<Block*, EvictedSooner> evictable;
@@ -107,6 +118,8 @@ class Pager {
   template <class Change>
   void update(Block& block, const Change& change);
   std::optional<int> take(Tier tier, std::optional<BlockRank> rank_limit);
+  std::optional<int> take_before_goal();
+  bool move_before_goal(Block& block);
   static bool is_evictable(const Block& block, Tier tier);
   void evict(Block& victim, Tier tier);
   bool save(Block& block, Tier tier, std::optional<BlockRank> rank_limit);
@@ -122,6 +135,9 @@ class Pager {
   Mover& mover_;
   int depth_;
   ByTier<Pool> pools_;
+  int own_slots_;                // of the VRAM tier
+  int goal_;                     // while that tier is larger, new blocks keep out of the slots from here on
+  std::vector<Block*> holders_;  // by borrowed slot
   std::unordered_map<uint64_t, Flight> flights_;
   std::map<uint64_t, Block*> unsaved_;  // by id, so that parents reach the disk first
   uint64_t last_ticket_ = 0;

@@ -3,12 +3,21 @@
 #include "app/profile/document.h"
 #include "app/profile/workload.h"
 #include "app/web/pages.h"
+#include "core/progress.h"
 
 namespace moraine::api {
 namespace {
 
 Json describe(const EngineStatus::Tier& tier) {
   return {{"capacity", tier.capacity}, {"used", tier.used}, {"hit_tokens", tier.hit_tokens}};
+}
+
+void send_dashboard(http::Exchange& exchange, int status) {
+  exchange.set_header("Content-Security-Policy",
+                      "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+                      "connect-src 'self'; form-action 'none'; base-uri 'none'; frame-ancestors 'none'");
+  exchange.reply(status, "text/html; charset=utf-8",
+                 web::with_data(web::kDashboardPage, {{"shares", profile::describe_shares()}}));
 }
 
 }  // namespace
@@ -24,6 +33,15 @@ void get_status(const Call& call) {
   const EngineStatus status = call.engine.status();
   Json disk = describe(status.kv_disk);
   disk["io"] = info.disk_io;
+  Json vram = describe(status.kv_vram);
+  vram["borrowed"] = status.borrowed_vram;
+  Json prompts = Json::array();
+  for (const PromptProgress& prompt : status.prompts) {
+    prompts.push_back({{"tokens", prompt.tokens},
+                       {"done", static_cast<int>(prompt.done)},
+                       {"seconds", prompt.seconds},
+                       {"seconds_left", prompt.seconds_left}});
+  }
   Json gpus = Json::array();
   for (const uint64_t hits : status.experts.gpu_hits) gpus.push_back({{"hits", hits}});
   const http::MemoryBudget::Usage memory = call.exchange.budget().usage();
@@ -40,8 +58,9 @@ void get_status(const Call& call) {
         {"queued", status.queued},
         {"parallel", info.parallel},
         {"queue_limit", info.queue_limit}}},
+      {"prompts", prompts},
       {"request_memory", {{"capacity", memory.capacity}, {"used", memory.used}, {"waiting", memory.waiting}}},
-      {"kv", {{"vram", describe(status.kv_vram)}, {"host", describe(status.kv_host)}, {"disk", disk}}},
+      {"kv", {{"vram", vram}, {"host", describe(status.kv_host)}, {"disk", disk}}},
       {"experts",
        {{"vram_hits", status.experts.vram_hits()},
         {"cpu", status.experts.cpu},
@@ -57,12 +76,27 @@ void get_status(const Call& call) {
   call.exchange.reply(200, kJsonType, to_text(body));
 }
 
-void get_dashboard(const Call& call) {
-  call.exchange.set_header("Content-Security-Policy",
-                           "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-                           "connect-src 'self'; form-action 'none'; base-uri 'none'; frame-ancestors 'none'");
-  call.exchange.reply(200, "text/html; charset=utf-8",
-                      web::with_data(web::kDashboardPage, {{"shares", profile::describe_shares()}}));
+void get_dashboard(const Call& call) { send_dashboard(call.exchange, 200); }
+
+// Like every route they give 503, but a browser shows the page all the same, and the page shows the progress.
+bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::string& error_body) {
+  if (handler != get_dashboard && handler != get_status) return false;
+  exchange.set_header("Retry-After", "1");
+  if (handler == get_dashboard) {
+    send_dashboard(exchange, 503);
+    return true;
+  }
+  Json body = Json::parse(error_body);
+  Json& loading = body["loading"] = Json::object();
+  if (const std::optional<LoadState> load = LoadProgress::current()) {
+    const std::optional<double> left = load->seconds_left();
+    loading = {{"task", load->label},
+               {"bytes", load->total_bytes},
+               {"done", std::min(load->done_bytes, load->total_bytes)},
+               {"seconds_left", left ? Json(*left) : Json()}};
+  }
+  exchange.reply(503, kJsonType, to_text(body));
+  return true;
 }
 
 void take_profile(const Call& call) {

@@ -86,7 +86,8 @@ void Router::handle(http::Exchange& exchange) const {
   } catch (const http::Disconnected&) {
     note = "cancelled, as the connection closed";
   }
-  const bool polled = exchange.status() == 200 && (exchange.path() == "/status" || exchange.path() == "/metrics");
+  const bool is_routine = exchange.status() == 200 || (exchange.status() == 503 && engine_ == nullptr);
+  const bool polled = is_routine && (exchange.path() == "/status" || exchange.path() == "/metrics");
   if (polled || is_health_check(exchange)) return;  // These would drown the rest.
   const std::string request =
       exchange.method().empty() ? "unreadable request" : quote(exchange.method() + " " + exchange.path());
@@ -105,7 +106,12 @@ void Router::dispatch(http::Exchange& exchange, std::string& log_note) const {
   const std::string_view key = is_health_check(exchange) ? "" : check_api_key(exchange, settings_.api_keys);
   const Route& route = require_route(exchange, path);
   Engine* engine = engine_;
-  if (!engine) throw http::HttpError(503, "the model is loading");
+  if (!engine) {
+    constexpr const char* kLoading = "the model is loading";
+    if (answer_while_loading(exchange, route.handle, error_body(exchange, {.status = 503, .message = kLoading})))
+      return;
+    throw http::HttpError(503, kLoading);
+  }
   const auto heartbeat = std::chrono::round<Clock::duration>(std::chrono::duration<double>(settings_.heartbeat));
   ReadSettings read_settings = read_settings_;
   // A lone key has no one to be kept apart from, so it can be changed without the loss of what is stored.

@@ -35,6 +35,9 @@ struct Call {
 void get_health(const Call& call);
 void get_status(const Call& call);
 void get_dashboard(const Call& call);
+// Returns whether the route is one that tells how far loading has come. `error_body` is what any other would send.
+using Handler = void (*)(const Call&);
+bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::string& error_body);
 void take_profile(const Call& call);
 
 // metrics.cpp

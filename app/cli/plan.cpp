@@ -4,6 +4,7 @@
 #include "app/cli/wrap.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
+#include "engine/plan/report.h"
 #include "engine/plan/scratch.h"
 #include "engine/sampling_defaults.h"
 #include "engine/speculate/drafter_file.h"
@@ -28,19 +29,47 @@ Json describe(const Plan::Speculation& speculation) {
           {"predicted_decode_tps", speculation.decode}};
 }
 
-Json as_json(const Machine& machine, const Plan& plan) {
+Json describe(const Plan::Speeds& speeds) {
+  Json depths = Json::array();
+  for (const auto& [tokens, decode] : speeds.depths) depths.push_back({{"tokens", tokens}, {"decode_tps", decode}});
+  return {{"decode_tps", speeds.decode},
+          {"prefill_tps", speeds.prefill},
+          {"prefill_tokens", speeds.prompt},
+          {"depths", depths},
+          {"first_token", {{"prompt_tokens", speeds.long_prompt}, {"seconds", speeds.first_token_seconds}}}};
+}
+
+Json describe(const std::vector<ShownRate>& rates) {
+  Json list = Json::array();
+  for (const auto& [what, rate, is_flops] : rates) {
+    list.push_back(
+        {{"name", what}, {is_flops ? "flops" : "bytes_per_second", rate.value}, {"source", name(rate.source)}});
+  }
+  return list;
+}
+
+Json as_json(const PlanInputs& inputs, const Plan& plan) {
+  const auto& [model, machine, config] = inputs;
   Json gpus = Json::array();
   for (int place = 0; place < std::ssize(plan.choice.gpus); ++place) {
     const Machine::Gpu& gpu = plan.choice.gpus[place];
-    Json entry = describe(place == 0 ? plan.device.value() : plan.further[place - 1]);
+    Json entry = describe(shown_budget(plan, place, config));
+    const auto partition = std::ranges::find(plan.partitions, place, &Plan::Partition::place);
+    const bool has_layers = partition != plan.partitions.end();
+    entry["shared"] = plan.lendable(place);
+    entry["layers"] = has_layers ? partition->layers.layers() : 0;
+    entry["first_layer"] = has_layers ? Json(partition->layers.first.layer) : Json();
     entry["index"] = plan.choice.number(place);
     entry["primary"] = place == 0;
     entry["name"] = gpu.name;
     entry["link"] = gpu.link.value;
+    if (plan.choice.kind == DeviceKind::kCuda) entry["bandwidth"] = gpu.bandwidth.value;
     gpus[plan.choice.report_index(place)] = std::move(entry);
   }
   Json host = describe(plan.host);
   host["bandwidth"] = machine.host.bandwidth.value;
+  host["isa"] = machine.host.isa;
+  host["unified"] = machine.host.is_unified;
   host["table"] = plan.host.table;
   host["requests"] = client_room(plan).request_bytes;
   std::vector<std::string> notes = plan.warnings;
@@ -54,7 +83,7 @@ Json as_json(const Machine& machine, const Plan& plan) {
           {"chunk", plan.limits.rows},
           {"pass", plan.limits.most_rows()},
           {"threads", plan.threads},
-          {"expert_mode", plan.experts.host ? Json(name(*plan.experts.host)) : Json()},
+          {"expert_mode", plan.host_mode() ? Json(name(plan.host_mode().value())) : Json()},
           {"gpus", gpus},
           {"host", host},
           {"disk",
@@ -64,10 +93,8 @@ Json as_json(const Machine& machine, const Plan& plan) {
             {"table", plan.table_on_disk},
             {"kv", plan.disk.kv},
             {"bandwidth", machine.disk.bandwidth.value}}},
-          {"predicted",
-           {{"decode_tps", plan.predicted.decode},
-            {"prefill_tps", plan.predicted.prefill},
-            {"prefill_tokens", plan.predicted.prompt}}},
+          {"predicted", describe(plan.predicted)},
+          {"rates", describe(rates_behind(machine, plan))},
           {"speculation", describe(plan.speculation)},
           {"notes", notes}};
 }
@@ -81,11 +108,10 @@ std::string as_text(const DoesNotFit& refusal) {
   return text + "\n";
 }
 
-void show(const ModelFile& file, const ModelOutline& model, const Machine& machine, bool json,
-          const std::function<Plan()>& make) {
+void show(const ModelFile& file, const PlanInputs& inputs, bool json, const std::function<Plan()>& make) {
   try {
     const Plan plan = make();
-    print(json ? to_text(as_json(machine, plan), 2) + "\n" : plan_table(file, model, machine, plan));
+    print(json ? to_text(as_json(inputs, plan), 2) + "\n" : plan_table(file, inputs, plan));
   } catch (const DoesNotFit& refusal) {
     const Json object = {{"fits", false}, {"reason", refusal.reason()}, {"try", refusal.settings()}};
     print(json ? to_text(object, 2) + "\n" : as_text(refusal));
@@ -107,12 +133,13 @@ void plan_command(const PlanOptions& options) {
   const ModelOutline model = outline_of(file, drafter.get());
   if (!options.machine_file.empty()) {
     const Machine machine = machine_from(read_machine_file(options.machine_file), config);
-    return show(file, model, machine, options.json, [&] { return make_plan(model, machine, config); });
+    return show(file, {model, machine, config}, options.json, [&] { return make_plan(model, machine, config); });
   }
   Devices devices(config, scope_of(file, config, drafter.get()));
   devices.learn_host_rate();
+  devices.learn_decode_rate(model);
   devices.recall_disk_rate(file.files);
-  show(file, model, devices.machine(), options.json, [&] { return plan_here(model, devices, config); });
+  show(file, {model, devices.machine(), config}, options.json, [&] { return plan_here(model, devices, config); });
 }
 
 }  // namespace moraine::cli

@@ -5,6 +5,7 @@
 #include "app/cli/wrap.h"
 #include "core/units.h"
 #include "engine/plan/drafting.h"
+#include "engine/plan/report.h"
 #include "engine/plan/scratch.h"
 
 namespace moraine::cli {
@@ -27,17 +28,15 @@ constexpr std::array kParts = {
     Part{'T', "lookup table", &Plan::Budget::table},  Part{'G', "drafter", &Plan::Budget::drafter},
     Part{'K', "KV cache", &Plan::Budget::kv},         Part{'S', "scratch", &Plan::Budget::scratch}};
 
-std::vector<Tier> tiers_of(const Plan& plan) {
+std::string gpu_title(const Plan& plan, int place) {
+  std::string label = plan.choice.label(place);
+  return label.starts_with("device") ? label.replace(0, 1, "D") : label;
+}
+
+std::vector<Tier> tiers_of(const Plan& plan, const Config& config) {
   std::vector<Tier> tiers;
-  const auto add = [&](int place, const Plan::Budget& budget) {
-    const int ordinal = plan.choice.gpus[place].ordinal;
-    tiers.push_back({ordinal >= 0 ? fmt::format("GPU {}", ordinal)
-                     : place == 0 ? "Device"
-                                  : fmt::format("Device {}", place + 1),
-                     budget});
-  };
-  if (plan.device) add(0, *plan.device);
-  for (const int place : plan.further_in_use()) add(place, plan.further[place - 1]);
+  for (const int place : plan.gpus_in_use())
+    tiers.push_back({gpu_title(plan, place), shown_budget(plan, place, config)});
   tiers.push_back({"RAM", plan.host});
   tiers.push_back({"Disk", plan.disk});
   return tiers;
@@ -81,20 +80,36 @@ std::string bar(const Tier& tier) {
   return fmt::format("{:<9}[{:.<{}}] {:3.0f}%\n", tier.name, marks, kWidth, 100 * share(tier.budget.used()));
 }
 
-std::string describe(std::string_view name, const Rate& rate) {
-  const char* source = rate.source == Rate::Source::kGiven      ? "given"
-                       : rate.source == Rate::Source::kMeasured ? "measured"
-                                                                : "assumed";
-  return fmt::format("{} {} ({})", name, format_rate(rate.value), source);
+std::string describe_rates(const Machine& machine, const Plan& plan) {
+  std::string text;
+  for (const auto& [what, rate, is_flops] : rates_behind(machine, plan)) {
+    const std::string value =
+        is_flops ? fmt::format("{} TFLOPS", format_speed(rate.value / 1e12)) : format_rate(rate.value);
+    text += fmt::format("{}{} {} ({})", text.empty() ? "" : ", ", what, value, name(rate.source));
+  }
+  return text;
 }
 
 std::string describe_device(const Machine& machine, const Plan& plan) {
   std::string cpu = fmt::format("{} ({})", format_count(plan.threads, "CPU thread"), machine.host.isa);
-  if (!plan.device) return cpu;
+  if (!plan.has_gpu()) return cpu;
   const std::string& name = plan.choice.gpus.front().name;
-  const size_t further = plan.further_in_use().size();
-  return fmt::format("{}{} and {}", name.empty() ? "a GPU" : name,
-                     further == 0 ? "" : fmt::format(", {} more for experts", further), cpu);
+  const size_t secondary = plan.secondary_gpus().size();
+  const std::string gpus = plan.partitions.size() > 1 ? fmt::format("{} GPUs", plan.partitions.size())
+                           : name.empty()             ? "a GPU"
+                                                      : name;
+  return fmt::format("{}{} and {}", gpus, secondary == 0 ? "" : fmt::format(", {} more for experts", secondary), cpu);
+}
+
+std::string describe_layers(const Plan& plan) {
+  std::string text;
+  for (const Plan::Partition& partition : plan.partitions) {
+    const LayerRun& layers = partition.layers;
+    const std::string last = layers.layers() > 1 ? fmt::format(" to {}", layers.end.layer - 1) : "";
+    text += fmt::format("{}{}{} on {}", text.empty() ? "" : ", ", layers.first.layer, last,
+                        plan.choice.label(partition.place));
+  }
+  return text;
 }
 
 std::string describe_experts(const ModelOutline& model, const Plan& plan) {
@@ -108,9 +123,9 @@ std::string describe_experts(const ModelOutline& model, const Plan& plan) {
   const auto add = [&](uint64_t bytes, const std::string& where) {
     if (bytes > 0) text += fmt::format("{}{} {}", text.empty() ? "" : ", ", percent(bytes), where);
   };
-  add(in_vram, "are in VRAM");
+  add(in_vram, plan.kv.borrowed_blocks > 0 ? "are in VRAM while texts are short" : "are in VRAM");
   add(model.expert_bytes() - in_vram - plan.experts_on_disk,
-      fmt::format("are in RAM ({})", name(plan.experts.host.value_or(HostMode::kPinned))));
+      fmt::format("are in RAM ({})", name(plan.host_mode().value_or(HostMode::kPinned))));
   add(plan.experts_on_disk, fmt::format("({}) are read from the model file", format_bytes(plan.experts_on_disk)));
   return text;
 }
@@ -122,20 +137,29 @@ std::string describe_table(const HostTable& table, const Plan& plan) {
       plan.host.table > 0 ? "are in RAM" : "are read from the model file, since RAM is not spare for them");
 }
 
-std::string describe_speeds(const Plan& plan) {
-  std::string text =
-      fmt::format("about {} tokens a second when writing (decode), and {} when reading a prompt of {} (prefill)",
-                  format_speed(plan.predicted.decode), format_speed(plan.predicted.prefill), plan.predicted.prompt);
-  return text + (plan.choice.kind != DeviceKind::kCuda ? "" : "; the GPU's own part is an estimate");
+std::string describe_prefill(const Plan::Speeds& speeds) {
+  return fmt::format("about {} tokens a second for a prompt of {}; the first token after one of {} comes in {}",
+                     format_speed(speeds.prefill), speeds.prompt, speeds.long_prompt,
+                     format_wait(speeds.first_token_seconds));
+}
+
+std::string headline(const ModelFile& file, const PlanInputs& in, const Plan& plan) {
+  const uint64_t bytes = in.model.dense_bytes + in.model.expert_bytes() + in.model.shape.table.bytes();
+  const std::string what = fmt::format("{} ({}, {}) on {}", quote(file.files.name()), file.architecture,
+                                       format_bytes(bytes), describe_device(in.machine, plan));
+  const std::string cause = why_slow(in.model, plan);
+  if (cause.empty()) return fmt::format("It fits: {}.\n\n", what);
+  return wrap("It is slow: ", fmt::format("about {} tokens a second, since {}. That is for {}.",
+                                          format_speed(plan.predicted.decode), cause, what)) +
+         '\n';
 }
 
 }  // namespace
 
-std::string plan_table(const ModelFile& file, const ModelOutline& model, const Machine& machine, const Plan& plan) {
-  std::string text = fmt::format("It fits: {} ({}, {}) on {}.\n\n", quote(file.files.name()), file.architecture,
-                                 format_bytes(model.dense_bytes + model.expert_bytes() + model.shape.table.bytes()),
-                                 describe_device(machine, plan));
-  const std::vector<Tier> tiers = tiers_of(plan);
+std::string plan_table(const ModelFile& file, const PlanInputs& inputs, const Plan& plan) {
+  const auto& [model, machine, config] = inputs;
+  std::string text = headline(file, inputs, plan);
+  const std::vector<Tier> tiers = tiers_of(plan, config);
   text += table(tiers) + '\n';
   for (const Tier& tier : tiers) text += bar(tier);
   text += '\n';
@@ -143,6 +167,10 @@ std::string plan_table(const ModelFile& file, const ModelOutline& model, const M
   const auto line = [&](std::string_view label, const std::string& content) {
     text += wrap(fmt::format("{:<9}", label), content);
   };
+  if (machine.host.is_unified && plan.has_gpu()) {
+    line("Memory", fmt::format("VRAM and RAM are one pool of {}, divided as above", format_bytes(machine.host.memory)));
+  }
+  if (plan.partitions.size() > 1) line("Layers", describe_layers(plan));
   line("Context",
        fmt::format("{} tokens, at {} of KV each; {} at once, in steps of up to {} tokens{}", plan.kv.context,
                    format_bytes(plan.kv_bytes_per_token()),
@@ -155,11 +183,11 @@ std::string plan_table(const ModelFile& file, const ModelOutline& model, const M
                                format_bytes(clients.request_bytes), clients.connections));
   if (!model.layers.empty()) line("Experts", describe_experts(model, plan));
   if (model.shape.table.bytes() > 0) line("Table", describe_table(model.shape.table, plan));
-  line("Speed", describe_speeds(plan));
+  line("Speed", "decode at " + describe_decode(plan.predicted) +
+                    (plan.choice.kind != DeviceKind::kCuda ? "" : "; the GPU's own part is an estimate"));
+  line("Prefill", describe_prefill(plan.predicted));
   line("Drafts", describe_speculation(plan));
-  line("Rates", describe("RAM", machine.host.bandwidth) + ", " +
-                    (plan.device ? describe("link", plan.choice.gpus.front().link) + ", " : "") +
-                    describe("disk", machine.disk.bandwidth));
+  line("Rates", describe_rates(machine, plan));
   for (const std::string& warning : plan.warnings) line("Warning", warning);
   for (const std::string& note : plan.notes) line("Note", note);
   return text;

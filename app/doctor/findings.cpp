@@ -120,7 +120,9 @@ Finding check_pinning(const MachineView& view, const Config& config) {
 Finding check_isa(const MachineView& view) {
   if (!view.isa_fault.empty()) return {"isa", kFault, view.isa_fault, "set cpu.isa=auto"};
   if (view.best_isa != "portable") return {"isa", kOk, view.best_isa + " kernels"};
-  return {"isa", kWarning, "the processor shows no AVX2, so the portable kernels run, which are many times slower",
+  return {"isa", kWarning,
+          "the processor shows neither AVX2 nor NEON dot products, so the portable kernels run, which are many times "
+          "slower",
           "in a virtual machine, pass the host's processor through (QEMU: -cpu host)"};
 }
 

@@ -42,7 +42,7 @@ Json describe_phase(const Profile& profile, const Balance& balance) {
                   {"limit_gbs", limit ? Json(*limit / kGigabyte) : Json()}};
   };
   bus("ram", profile.ram_bytes(balance), profile.limits.ram);
-  if (profile.plan.device) bus("link", balance.link_bytes(), profile.limits.link);
+  if (profile.plan.has_gpu()) bus("link", balance.link_bytes(), profile.limits.link);
   bus("disk", balance.disk_read_bytes(), profile.limits.disk);
   const ExpertCounts& experts = balance.experts;
   phase["experts"] = {{"vram_hits", experts.vram_hits()}, {"link", experts.link}, {"cpu", experts.cpu}};
@@ -194,7 +194,7 @@ Json document_of(const Profile& profile, const EngineInfo& info, std::string_vie
   Json activities = Json::array();
   for (size_t i = 0; i < kActivityNames.size(); ++i) {
     activities.push_back(
-        {{"name", kActivityNames[i]}, {"lane", lane_of(static_cast<Activity>(i), profile.plan.device.has_value())}});
+        {{"name", kActivityNames[i]}, {"lane", lane_of(static_cast<Activity>(i), profile.plan.has_gpu())}});
   }
   Json detail = {{"shares", describe_shares()},
                  {"activities", activities},

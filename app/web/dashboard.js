@@ -65,7 +65,28 @@ function showPlacement({ kv, experts, tokens }) {
   );
 }
 
+function timeLeft(seconds) {
+  if (seconds === null) return "starting";
+  const whole = Math.ceil(seconds);
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
+  const two = (number) => String(number).padStart(2, "0");
+  return `${hours > 0 ? `${hours}:${two(minutes)}` : minutes}:${two(whole % 60)} left`;
+}
+
+// Each task is [its title, what is done, what there is to do, the seconds left].
+function showProgress(tasks) {
+  byId("progress").hidden = tasks.length === 0;
+  const bar = ([title, done, all, left]) => meter(title, `${percent(done, all)}, ${timeLeft(left)}`, done / all, "gpu");
+  fill("progress", ...tasks.map(bar));
+}
+
+function showLoading({ task = "loading", bytes: all = 0, done = 0, seconds_left: left = null }) {
+  showProgress([[`${task[0].toUpperCase()}${task.slice(1)}${all > 0 ? `: ${bytes(all)}` : ""}`, done, all, left]]);
+}
+
 function show(now) {
+  for (const section of document.querySelectorAll("main > section")) section.hidden = false; // A hidden plot has no width.
+  showProgress(now.prompts.map(({ tokens, done, seconds_left: left }) => [`Reading a prompt: ${tokens} tokens`, done, tokens, left]));
   const restarted = samples.length > 0 && now.balance.prefill.wall_ms < samples[samples.length - 1].balance.prefill.wall_ms;
   while (samples.length > 0 && (restarted || now.time - samples[0].time > HISTORY_SECONDS)) samples.shift();
   samples.push(now);
@@ -81,17 +102,23 @@ function show(now) {
 
 async function call(path, options) {
   const response = await fetch(address(path), options);
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  if (response.ok) return response;
+  const { error, loading } = await response.json();
+  throw Object.assign(new Error(error.message), { loading });
 }
 
 async function poll() {
+  let loading = null;
   try {
     if (!document.hidden) show({ ...(await (await call("status")).json()), time: performance.now() / 1000 });
     fill("trouble");
   } catch (error) {
-    fill("trouble", `No status from the server: ${error.message}`);
+    ({ loading } = error);
+    fill("trouble", loading ? "" : `No status from the server: ${error.message}`);
+    if (loading) showLoading(loading);
+    else showProgress([]);
   }
+  for (const section of document.querySelectorAll("main > section:not(#progress)")) section.hidden = Boolean(loading);
   setTimeout(poll, 1000);
 }
 

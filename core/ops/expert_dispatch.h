@@ -14,9 +14,10 @@ struct ExpertSlots {
 
   std::byte* starts[3] = {};
   size_t bytes[3] = {};  // of one matrix; multiples of 16
+  size_t pitch = 0;      // from one slot to the next, if a slot's matrices lie together; 0 if each part's do
 
   MORAINE_HD std::byte* matrix(int slot, int part) const {
-    return starts[part] + slot * round_up(bytes[part], +kAlignment);
+    return starts[part] + slot * (pitch > 0 ? pitch : round_up(bytes[part], +kAlignment));
   }
   MORAINE_HD ExpertAddress at(int slot) const { return {matrix(slot, 0), matrix(slot, 1), matrix(slot, 2)}; }
 };

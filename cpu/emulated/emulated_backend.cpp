@@ -30,11 +30,13 @@ class EmulatedBackend final : public Backend {
     return freed_when_idle(memory_.allocate(bytes));
   }
 
-  Buffer allocate_mapped(size_t bytes) override { return freed_when_idle(memory_.map(allocate_pages(bytes), bytes)); }
+  Buffer allocate_mapped(size_t bytes) override {
+    return freed_when_idle(EmulatedMemory::map(allocate_pages(bytes), bytes));
+  }
 
   Pinning pin(std::span<std::byte> memory, const std::function<void(size_t)>&) override {
     if (fails(EmulatedCall::kPin)) return {nullptr, "an injected fault"};
-    return {freed_when_idle(memory_.map(device_->pin(memory, {}).registration, memory.size()))};
+    return {freed_when_idle(EmulatedMemory::map(device_->pin(memory, {}).registration, memory.size()))};
   }
 
   size_t workspace_bytes(const OpLimits& limits) const override { return device_->workspace_bytes(limits); }
@@ -85,10 +87,10 @@ class EmulatedBackend final : public Backend {
   void run(const Op& op) override {
     Op reached = op;
     std::visit(EmulatedReach{memory_}, reached);
-    submit([this, reached] {
+    submit([this, reached, weights = weights_on_host(op)] {
       const auto start = Clock::now();
       device_->run(reached);
-      if (options_.link) await_link(start, bytes_over_link(reached));
+      if (options_.link) await_link(start, weights + bytes_over_link(reached));
       if (const auto* fetch = std::get_if<ops::FetchExperts>(&reached))
         fetch->dispatch.report->fetched_at = host_time();
     });
@@ -145,7 +147,20 @@ class EmulatedBackend final : public Backend {
     queue_.push([this, queued = std::move(job)] { execute(queued); });
   }
 
-  // What a GPU would have read over PCIe for an op that has run.
+  // The bytes of dense weights that an op reads in place from host RAM.
+  static size_t weights_on_host(const Op& op) {
+    const auto bytes_of = [](const Matrix& matrix) {
+      return untagged(matrix.data) == matrix.data ? matrix.bytes() : 0;
+    };
+    if (const auto* heads = std::get_if<ops::ProjectHeads>(&op)) return bytes_of(heads->weights);
+    size_t bytes = 0;
+    if (const auto* project = std::get_if<ops::Project>(&op)) {
+      for (const Projection& projection : project->projections()) bytes += bytes_of(projection.weights);
+    }
+    return bytes;
+  }
+
+  // What else a GPU would have read over PCIe for an op that has run.
   static size_t bytes_over_link(const Op& op) {
     if (const auto* attend = std::get_if<ops::Attend>(&op)) {
       const Attention& attention = attend->attention;

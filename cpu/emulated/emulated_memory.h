@@ -6,7 +6,8 @@
 
 namespace moraine::cpu {
 
-// An emulated device's bounded memory, and the host memory that it may reach.
+// An emulated device's bounded memory, and the host memory that it may reach. As with CUDA's portable memory, what one
+// device has mapped, every device reaches.
 class EmulatedMemory {
  public:
   explicit EmulatedMemory(size_t capacity) : capacity_(capacity) {}
@@ -18,7 +19,7 @@ class EmulatedMemory {
   // Counts `bytes` against the capacity without allocating them, for memory that lives elsewhere.
   void charge(size_t bytes);
   // Makes host memory reachable while the result, which also holds `owner`, lives.
-  Buffer map(Buffer owner, size_t bytes);
+  static Buffer map(Buffer owner, size_t bytes);
 
   // Where the `bytes` at a device address really are. Throws unless the device may reach all of them.
   template <class T>
@@ -29,11 +30,10 @@ class EmulatedMemory {
 
  private:
   const void* resolve(const void* address, size_t bytes) const;
-  Buffer enter(Buffer owner, uintptr_t address, size_t bytes, size_t charged);
 
   size_t capacity_;
   size_t used_ = 0;
-  std::map<uintptr_t, size_t> ranges_;  // each reachable range's size, by its address as the device knows it
+  std::multimap<uintptr_t, size_t> ranges_;  // the size of each of its own allocations, by its tagged address
 };
 
 }  // namespace moraine::cpu

@@ -11,11 +11,9 @@
 
 namespace moraine::cpu {
 
-double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable& shape, int per_token,
-                           uint64_t bytes) {
-  // The warm-up outlasts the time for which another team's workers keep polling.
-  constexpr std::chrono::milliseconds kWarmUp{40}, kLength{160};
-
+double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable& shape, int per_token, uint64_t bytes,
+                           std::chrono::microseconds length) {
+  const std::chrono::microseconds warm_up = length / 4;
   const auto room = [&](DType type) {
     return round_up<size_t>(bytes_of(type, int64_t{shape.width} * shape.hidden), 32);
   };
@@ -48,7 +46,7 @@ double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable
 
   std::vector<double> samples;
   size_t next = 0;
-  for (const auto start = Clock::now(); samples.size() < 3 || Clock::now() - start < kWarmUp + kLength;) {
+  for (const auto start = Clock::now(); samples.size() < 3 || Clock::now() - start < warm_up + length;) {
     for (ExpertAddress& address : addresses) {
       const std::byte* gate = &weights[next++ % count * expert];
       address = {gate, gate + room(shape.gate_type), gate + room(shape.gate_type) + up_room};
@@ -56,7 +54,7 @@ double measure_expert_pace(Team& team, const Kernels& kernels, const ExpertTable
     const auto begin = Clock::now();
     runner.run({out.data(), 1, shape.width}, {x.data(), 1, shape.width}, {chosen.data(), shares.data(), per_token},
                table);
-    if (begin - start >= kWarmUp) samples.push_back(seconds_since(begin));
+    if (begin - start >= warm_up) samples.push_back(seconds_since(begin));
   }
   const auto median = samples.begin() + std::ssize(samples) / 2;
   std::ranges::nth_element(samples, median);

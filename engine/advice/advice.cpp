@@ -24,10 +24,11 @@ std::vector<Lever> levers_of(const Profile& profile) {
   const std::string kv = size_text(2 * (profile.kv_tokens() + 256) * static_cast<double>(plan.kv_bytes_per_token()));
   std::vector<Lever> levers = {{"cpu.threads", {"auto"}},  {"cpu.isa", {"auto"}},     {"experts.host", {"auto"}},
                                {"experts.mode", {"auto"}}, {"kv.host", {"auto", kv}}, {"kv.type", {"q8_0"}}};
-  if (!plan.device) return levers;
+  if (!plan.has_gpu()) return levers;
   const auto experts = static_cast<double>(profile.model.expert_bytes());
   levers.push_back({"experts.vram", {"auto", size_text(experts / 2), size_text(experts / 4)}});
   levers.push_back({"kv.vram", {"auto", kv}});
+  levers.push_back({"gpu.dense", {"auto"}});
   // gpu.link slows only an emulated device, and gpu.memory is that device's size but only a cap on a real GPU.
   levers.push_back({plan.choice.kind == DeviceKind::kEmulated ? "gpu.link" : "gpu.memory", {"auto"}});
   return levers;
@@ -40,16 +41,20 @@ std::string reason_for(const Profile& profile, const Config& config, const Plan&
   if (plan.threads != now.threads) parts.push_back(fmt::format("{} threads instead of {}", plan.threads, now.threads));
   if (config.cpu.isa != profile.config.cpu.isa) parts.emplace_back("the fastest kernels that this processor runs");
   if (config.gpu.link != profile.config.gpu.link) parts.emplace_back("the emulated link is no longer slowed down");
-  if (plan.experts.slots != now.experts.slots) {
+  if (plan.held_experts() != now.held_experts()) {
     parts.push_back(fmt::format("{} of experts in VRAM, serving {:.0f}% of uses instead of {:.0f}%",
                                 format_bytes(plan.experts_in_vram()), 100 * estimate.hit_rate(plan),
                                 100 * estimate.hit_rate(now)));
+  }
+  if (plan.dense_in_ram() != now.dense_in_ram()) {
+    parts.push_back(fmt::format("{} of dense weights in RAM instead of {}", format_bytes(plan.dense_in_ram()),
+                                format_bytes(now.dense_in_ram())));
   }
   if (plan.experts_on_disk != now.experts_on_disk) {
     parts.push_back(fmt::format("{} of experts left on disk instead of {}", format_bytes(plan.experts_on_disk),
                                 format_bytes(now.experts_on_disk)));
   }
-  if (plan.experts.host == HostMode::kPinned && now.experts.host != HostMode::kPinned && plan.device) {
+  if (plan.host_mode() == HostMode::kPinned && now.host_mode() != HostMode::kPinned && plan.has_gpu()) {
     parts.emplace_back("pinned experts, which the link can share with the CPU");
   }
   const auto tier = [&](std::string_view where, int blocks, int before) {

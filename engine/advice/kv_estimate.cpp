@@ -30,7 +30,7 @@ KvEstimate::Spill KvEstimate::modelled(const Plan& plan) const {
   const double beyond =
       all <= kv.primary_blocks() * block ? 0 : all - (kv.primary_blocks() - kv.window_blocks(plan.format)) * block;
   const bool host_is_primary = kv.primary_tier() == kHostTier;
-  const double tokens = host_is_primary && plan.device ? all : beyond;
+  const double tokens = host_is_primary && plan.has_gpu() ? all : beyond;
   const double on_disk = std::max(0.0, beyond - (host_is_primary ? 0 : kv.host_blocks * block));
   const double bytes = long_steps_ * static_cast<double>(plan.kv_bytes_per_token());
   return {tokens * bytes, on_disk * bytes};
@@ -61,7 +61,7 @@ double KvEstimate::seconds(const Plan& plan, double link_delay) const {
   if (measured_.all > 0 && (on_disk > 0) == (measured_.on_disk > 0)) {
     link_pace = per_step(kLinkKvShare) / measured_.all;
     compute_pace = compute_delay_ / measured_.all;
-  } else if (on_disk == 0 && plan.device) {
+  } else if (on_disk == 0 && plan.has_gpu()) {
     compute_pace = -profile_.unspilled_step.attention / static_cast<double>(profile_.capture.decode.most_kv_bytes);
   }
   return std::max(0.0, on_disk * disk_pace + all * (link_pace * link_delay + compute_pace));

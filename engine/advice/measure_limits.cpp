@@ -37,14 +37,10 @@ std::optional<double> measure_disk(const Profile& profile, Devices& devices, con
 }
 
 double probe_pace(const ModelOutline& model, int threads, const std::string& isa) {
-  // A model without experts multiplies its dense weights with the same kernels.
-  const int width = round_up(model.shape.width, 256);
-  const ExpertTable dense{nullptr, 0, width, width, DType::kQ8_0, DType::kQ8_0, DType::kQ8_0};
   const uint64_t bytes =
       std::min({model.dense_bytes + model.expert_bytes(), 512 * kMiB, probe_host_limits().available_memory / 4});
   cpu::Team team(threads);
-  return cpu::measure_expert_pace(team, cpu::select_kernels(isa),
-                                  model.layers.empty() ? dense : model.layers[model.layers.size() / 2].shape,
+  return cpu::measure_expert_pace(team, cpu::select_kernels(isa), model.typical_matrices(),
                                   std::max(model.shape.experts_per_token, 1), bytes);
 }
 
@@ -59,7 +55,7 @@ uint64_t process_read_bytes() {
 void measure_limits(Profile& profile, Devices& devices, const ModelFiles& files,
                     const std::function<double()>& measure_link) {
   profile.limits.ram = devices.sample_host_rate();
-  if (profile.plan.device) profile.limits.link = measure_link();
+  if (profile.plan.has_gpu()) profile.limits.link = measure_link();
   profile.limits.disk = measure_disk(profile, devices, files);
 
   const ModelOutline& model = profile.model;

@@ -44,7 +44,7 @@ struct Profile {
 
   // The bytes that a phase read from RAM: by the CPU, and by the GPU over PCIe.
   uint64_t ram_bytes(const Balance& phase) const {
-    if (plan.device) return phase.bytes[kCpuExpertBytes] + phase.bytes[kCpuKvBytes] + phase.link_bytes();
+    if (plan.has_gpu()) return phase.bytes[kCpuExpertBytes] + phase.bytes[kCpuKvBytes] + phase.link_bytes();
     return phase.bytes[kCpuExpertBytes] + phase.bytes[kPrimaryKvBytes] + phase.bytes[kStreamedKvBytes] +
            phase.steps * model.dense_bytes_a_step();
   }

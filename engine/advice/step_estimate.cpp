@@ -34,8 +34,8 @@ double StepEstimate::speed(const Config& config, const Plan& plan) {
 
 double StepEstimate::changeable_seconds(const Config& config, const Plan& plan) {
   double seconds = dense_seconds(config, plan) + expert_disk_seconds(plan);
-  seconds += kv_.seconds(plan, plan.device ? link(profile_.config) / link(config) : 1);
-  if (plan.device) seconds += per_step(kLinkStepShare) * link(profile_.config) / link(config);
+  seconds += kv_.seconds(plan, plan.has_gpu() ? link(profile_.config) / link(config) : 1);
+  if (plan.has_gpu()) seconds += per_step(kLinkStepShare) * link(profile_.config) / link(config);
   for (size_t layer = 0; layer < profile_.model.layers.size(); ++layer) seconds += expert_seconds(config, plan, layer);
   return seconds;
 }
@@ -65,19 +65,27 @@ double StepEstimate::link(const Config& config) const {
 }
 
 double StepEstimate::dense_seconds(const Config& config, const Plan& plan) {
-  if (!plan.device) {
+  if (!plan.has_gpu()) {
     return (per_step(kCpuDenseShare) - kv_.compute_delay()) * cpu_seconds_per_byte(config, plan) /
            cpu_seconds_per_byte(profile_.config, profile_.plan);
   }
-  return device_seconds_per_byte(config) * static_cast<double>(profile_.model.dense_bytes_a_step());
+  double seconds = 0;
+  for (const Plan::Partition& partition : plan.partitions) {
+    const Plan::Partition::DenseWork& dense = partition.dense;
+    const double by_cpu = partition.host_weights.uses_cpu() ? dense.feed_forward_bytes : 0;
+    const double in_ram = dense.feed_forward_bytes + dense.other_bytes;
+    seconds += device_seconds_per_byte(config) * (dense.bytes - in_ram) + (in_ram - by_cpu) / link(config);
+    if (by_cpu > 0) seconds += by_cpu * cpu_seconds_per_byte(config, plan);
+  }
+  return seconds;
 }
 
 double StepEstimate::hit_rate(const Plan& plan, size_t layer) const {
   const ExpertCounts& counts = measured_.experts;
-  if (plan.experts.slots == profile_.plan.experts.slots && counts.uses() > 0) {
+  if (plan.held_experts() == profile_.plan.held_experts() && counts.uses() > 0) {
     return static_cast<double>(counts.vram_hits()) / static_cast<double>(counts.uses());
   }
-  return profile_.hit_rates[layer][plan.experts.held(profile_.model.layers.size())[layer]];
+  return profile_.hit_rates[layer][plan.held_experts()[layer]];
 }
 
 double StepEstimate::hit_rate(const Plan& plan) const {
@@ -95,7 +103,7 @@ double StepEstimate::expert_seconds(const Config& config, const Plan& plan, size
   const auto bytes = static_cast<double>(experts.expert_bytes());
   const double count = experts.shape.count;
   const double touched = count * experts.touched_share(profile_.model.shape.experts_per_token, sequences_);
-  if (!plan.device) return touched * bytes * cpu_seconds_per_byte(config, plan);
+  if (!plan.has_gpu()) return touched * bytes * cpu_seconds_per_byte(config, plan);
 
   const auto uses = static_cast<int>(std::lround(touched));
   const double device = bytes * device_seconds_per_byte(config);
@@ -104,9 +112,10 @@ double StepEstimate::expert_seconds(const Config& config, const Plan& plan, size
   const double cpu = bytes * cpu_seconds_per_byte(config, plan);
   const double fetch = bytes / link(config);
   const double handoff = per_step(kHandoffShare) / static_cast<double>(profile_.model.layers.size());
-  const auto fetchable = plan.experts.host == HostMode::kPinned
-                             ? static_cast<int>(2 * (plan.experts.piece_bytes / experts.expert_bytes()))
-                             : 0;
+  const auto fetchable =
+      plan.host_mode() == HostMode::kPinned
+          ? static_cast<int>(2 * (plan.partitions.back().experts.piece_bytes / experts.expert_bytes()))
+          : 0;
   double seconds = 0;
   for (int misses = 0; misses <= uses; ++misses) {
     double best = INFINITY;

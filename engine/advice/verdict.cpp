@@ -36,9 +36,11 @@ std::vector<std::string> cpu_causes(const Profile& profile, const Balance& phase
     causes.push_back(fmt::format("{} on {} cores", format_count(plan.threads, "CPU thread"), cores));
   }
   if (profile.machine.host.isa == "portable") causes.emplace_back("kernels without vector instructions");
-  if (!plan.device) return causes;
+  if (!plan.has_gpu()) return causes;
+  if (plan.dense_in_ram() > 0) causes.emplace_back("dense weights that VRAM has no room for");
+  if (profile.model.layers.empty()) return causes;
   if (plan.experts_in_vram() == 0) causes.emplace_back("no expert cache in VRAM");
-  if (plan.experts.host != HostMode::kPinned) {
+  if (plan.host_mode() != HostMode::kPinned) {
     causes.emplace_back("experts that are not pinned, so the link takes none of them");
   } else if (phase.experts.link == 0 && profile.limits.link.value() < 0.1 * profile.limits.ram) {
     causes.push_back(fmt::format("a link too slow to take any of them ({})", format_rate(*profile.limits.link)));
@@ -51,11 +53,12 @@ std::string name_bottleneck(const Profile& profile, const Balance& phase, Share 
   switch (share) {
     case kCpuExpertShare:
     case kCpuDenseShare: {
-      if (share == kCpuDenseShare && profile.plan.device) {
+      if (share == kCpuDenseShare && profile.plan.has_gpu()) {
         return "the CPU and " + link + ", which share attention over KV that does not fit in VRAM";
       }
-      std::string text =
-          share == kCpuExpertShare ? "the CPU, computing experts" : "the CPU, computing attention and dense layers";
+      std::string text = share != kCpuExpertShare       ? "the CPU, computing attention and dense layers"
+                         : profile.model.layers.empty() ? "the CPU, computing feed-forward layers"
+                                                        : "the CPU, computing experts";
       const std::vector<std::string> causes = cpu_causes(profile, phase);
       for (size_t i = 0; i < causes.size(); ++i)
         text += (i == 0 ? ", with " : i + 1 == causes.size() ? " and " : ", ") + causes[i];
@@ -93,7 +96,7 @@ std::string hardware_remedy(const Profile& profile, const Balance& phase, Share 
   }
   // An emulated device has a core of its own.
   const int spare = profile.machine.host.cores - profile.plan.threads -
-                    (profile.plan.device && profile.plan.choice.kind == DeviceKind::kEmulated ? 1 : 0);
+                    (profile.plan.has_gpu() && profile.plan.choice.kind == DeviceKind::kEmulated ? 1 : 0);
   if (resource == "cpu" && spare > 0) {
     return "More threads were tried, and gained under 5%. Either other programs are taking the spare cores, or RAM is "
            "at its limit.";
@@ -104,8 +107,8 @@ std::string hardware_remedy(const Profile& profile, const Balance& phase, Share 
     remedy = read >= kNearLimit * profile.limits.ram * phase.cpu_busy() && profile.machine.host.cores > 4
                  ? "faster RAM or more channels of it"
                  : "more or faster cores";
-    remedy += profile.plan.device ? (share == kCpuDenseShare ? ", or more VRAM" : ", or more VRAM for experts")
-                                  : ", or a GPU";
+    remedy += profile.plan.has_gpu() ? (share == kCpuDenseShare ? ", or more VRAM" : ", or more VRAM for experts")
+                                     : ", or a GPU";
   } else if (resource == "link") {
     remedy = "more VRAM, or a faster PCIe slot";
   } else if (resource == "disk") {
@@ -124,7 +127,7 @@ Profile::Verdict find_bottleneck(const Profile& profile) {
   const Share share = largest_share(phase);
   Profile::Verdict verdict{kShares[share].resource, name_bottleneck(profile, phase, share), {}};
 
-  if (share == kCpuExpertShare && profile.plan.device) {
+  if (share == kCpuExpertShare && profile.plan.has_gpu() && phase.experts.cpu > 0) {
     verdict.findings.push_back(fmt::format(
         "A busy CPU beside a GPU that works {:.0f}% of the time is normal here: the CPU computes {:.0f}% of the expert "
         "uses, since those experts are not in VRAM, and each layer waits for them. The driver's utilisation figure "
@@ -139,7 +142,7 @@ Profile::Verdict find_bottleneck(const Profile& profile) {
   // Page faults on mapped experts and an unused GPU cannot be priced from this run, so they are findings, not advice.
   const bool faults =
       static_cast<double>(profile.faulted_bytes) > 0.05 * phase.wall * profile.machine.disk.bandwidth.value;
-  const bool spurns_gpu = !profile.plan.device && has_nvidia_hardware();
+  const bool spurns_gpu = !profile.plan.has_gpu() && has_nvidia_hardware();
   if (spurns_gpu)
     verdict.findings.emplace_back("This machine has an NVIDIA GPU, which gpu.devices = \"auto\" would use.");
   if (faults) {

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "engine/models/host_weights.h"
+
 namespace moraine {
 namespace {
 
@@ -124,6 +126,16 @@ Carried ModelBuilder::add_carried(int width) {
   return {shape.carried_width(shape.carried.size() - 1), width};
 }
 
+Boundary ModelBuilder::boundary(int layers) const {
+  return {.layer = layers,
+          .cache = static_cast<int>(shape.kv.size()),
+          .window = static_cast<int>(shape.state.windows.size()),
+          .read = static_cast<int>(shape.kv_reads.size()),
+          .state_floats = shape.state.floats,
+          .expert_layer = static_cast<int>(weights.expert_layers().size()),
+          .visit = expert_visits};
+}
+
 void ModelBuilder::will_attend(int cache, double products, const Choice& sparse) {
   will_read(cache, products, sparse);
   if (sparse.listed == 0) shape.kv_reads.back().shareable_products = products;
@@ -152,10 +164,13 @@ Linear::Linear(const LayerBuilder& layer, const std::string& part, int inputs, i
   bias_ = layer.model.weights.bias(*weights_, layer.name(part + ".bias"), outputs, {{0, outputs, outputs}});
 }
 
-void project(const Step& step, Rows x, std::initializer_list<Projection> projections) {
+void project(Backend& backend, HostWeights* host_weights, Rows x, std::span<const Projection> projections) {
   std::array<Projection, ops::Project::kMaxProjections> present;
   size_t count = 0;
-  const auto run = [&] { step.backend.run(ops::Project{x, std::span(present).first(std::exchange(count, 0))}); };
+  const auto run = [&] {
+    const std::span some = std::span(present).first(std::exchange(count, 0));
+    host_weights != nullptr ? host_weights->project(x, some) : backend.run(ops::Project{x, some});
+  };
   for (const Projection& projection : projections) {
     if (projection.out != nullptr) present[count++] = projection;
     if (count == present.size()) run();

@@ -44,6 +44,8 @@ struct ModelBuilder {
   // will_read() for attention that, unless it is sparse, does not depend on its keys' positions. See HostAttention.
   void will_attend(int cache, double products, const Choice& sparse);
   Carried add_carried(int width);
+  // Where the model has got to, after so many layers. Its `leg` is left to the caller.
+  Boundary boundary(int layers) const;
   // Calls `build`, and returns where Temporaries may start that are to outlast all those which it made.
   int scratch_of(const std::function<void()>& build);
 
@@ -103,6 +105,7 @@ class Linear {
   Linear(const LayerBuilder& layer, const std::string& part, int inputs, int outputs);
 
   explicit operator bool() const { return weights_ != nullptr; }
+  const Matrix& weights() const { return *weights_; }
   int outputs() const { return weights_ == nullptr ? 0 : weights_->rows; }
   // An absent one gives an empty Projection.
   Projection into(Rows out, float scale = 1) const {
@@ -118,7 +121,10 @@ class Linear {
 };
 
 // Runs those of the projections that are not empty, in as few ops as will hold them.
-void project(const Step& step, Rows x, std::initializer_list<Projection> projections);
+void project(Backend& backend, HostWeights* host_weights, Rows x, std::span<const Projection> projections);
+inline void project(const Step& step, Rows x, std::initializer_list<Projection> projections) {
+  project(step.backend, step.host_weights, x, projections);
+}
 
 // out = x. An `x` of one row serves all.
 inline void copy_rows(Backend& backend, Rows out, Rows x) {
@@ -159,12 +165,13 @@ class Temporaries {
   }
 
   // The buffers for this step's rows. A buffer of width 0 has a null address.
-  std::array<Rows, kCount> in(const Step& step) const {
+  std::array<Rows, kCount> in(const Step& step) const { return in(step.memory.scratch, step.batch.rows); }
+  std::array<Rows, kCount> in(float* scratch, int rows) const {
     std::array<Rows, kCount> result{};
-    float* next = step.memory.scratch + static_cast<size_t>(step.batch.rows) * start_;
+    float* next = scratch + static_cast<size_t>(rows) * start_;
     for (size_t i = 0; i < kCount; ++i) {
-      result[i] = {widths_[i] == 0 ? nullptr : next, step.batch.rows, widths_[i]};
-      next += static_cast<size_t>(step.batch.rows) * round_up(widths_[i], kAlignment);
+      result[i] = {widths_[i] == 0 ? nullptr : next, rows, widths_[i]};
+      next += static_cast<size_t>(rows) * round_up(widths_[i], kAlignment);
     }
     return result;
   }

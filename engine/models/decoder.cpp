@@ -18,20 +18,19 @@ class Decoder final : public Model {
         ends_(options.streams.ends) {
     Weights& weights = model.weights;
     ModelShape& shape = model.shape;
-    const int stored = weights.rows_of("token_embd.weight");
-    const auto table = [&](const char* name) {
-      return weights.picked(name, shape.width, stored, {{0, shape.vocabulary, stored}});
-    };
-    embeddings_ = table("token_embd.weight");
+    std::vector<int> order = options.order;
+    if (order.empty()) {
+      order.resize(shape.layers);
+      std::iota(order.begin(), order.end(), 0);
+    }
     if (options.embedding_norm) embedding_norm_ = weights.vector("token_embd_norm.weight", shape.width);
     if (!options.streams.normalises) output_norm_ = weights.vector("output_norm.weight", shape.width);
-    const bool is_tied = !weights.has("output.weight");
-    output_ = is_tied ? embeddings_ : table("output.weight");
-    add_layers(model, options);
+    take_tables(model, static_cast<int>(order.size()) - 1);
+    add_layers(model, options, order);
     list_legs(model);
     // The KV store keeps everything in blocks, so even a model that pages nothing gets the smallest.
     if (shape.kv.empty()) model.add_paged({1, 32});
-    shape.lookup_bytes = is_tied ? 0 : embeddings_->bytes();
+    list_boundaries(model);
     shape.longest_row = weights.longest_row();
     shape_ = shape;
   }
@@ -40,17 +39,18 @@ class Decoder final : public Model {
   TokenTables tables() const override { return {embeddings_, output_}; }
 
   void forward(const Step& step) const override {
-    embed(step);
+    if (step.layers.has(0)) embed(step);
     Step rest = step;
     Rows x = residual_of(step);
     for (const Layer& layer : layers_) {
+      if (!step.layers.has(layer.start.layer)) continue;
       const auto run_layer = [&] {
         run_stages(step, early_stages(layer), x);
         if (&layer == &layers_.back()) x = run_last_stages(rest);
       };
       step.recorder.on_device(Activity::kLayer, layer.index, std::cref(run_layer));
     }
-    finish(rest, x);
+    if (step.layers.has(layers_.back().start.layer)) finish(rest, x);
   }
 
   void run_leg(const Step& step, int leg) const override {
@@ -78,7 +78,9 @@ class Decoder final : public Model {
   struct Layer {
     int index;
     Stages stages;
-    int end_read;  // in ModelShape::kv_reads
+    Boundary start;
+    int end_read;        // in ModelShape::kv_reads
+    int earliest_layer;  // whose weights it uses
   };
 
   // A leg between the first, which embeds, and the last, which goes on from last_for_all_rows_.
@@ -87,19 +89,35 @@ class Decoder final : public Model {
     StageRun stages;
   };
 
-  void add_layers(ModelBuilder& model, const DecoderOptions& options) {
-    std::vector<int> order = options.order;
-    if (order.empty()) {
-      order.resize(model.shape.layers);
-      std::iota(order.begin(), order.end(), 0);
+  void take_tables(ModelBuilder& model, int last_layer) {
+    Weights& weights = model.weights;
+    const int stored = weights.rows_of("token_embd.weight");
+    const auto take = [&](const char* name, DensePiece::Kind kind, int layer, const ScaledMatrix*& table) -> auto& {
+      weights.enter_layer(layer);
+      return weights.group(kind, name, [&] {
+        table = weights.picked(name, model.shape.width, stored, {{0, model.shape.vocabulary, stored}});
+      });
+    };
+    if (weights.has("output.weight")) {
+      take("token_embd.weight", DensePiece::Kind::kLookup, 0, embeddings_);
+      take("output.weight", DensePiece::Kind::kOutput, last_layer, output_);
+      model.shape.lookup_bytes = embeddings_->bytes();
+    } else {
+      take("token_embd.weight", DensePiece::Kind::kOutput, last_layer, output_).is_tied = true;
+      embeddings_ = output_;
     }
-    int earlier_visits = 0;
+  }
+
+  void add_layers(ModelBuilder& model, const DecoderOptions& options, std::span<const int> order) {
     for (const int index : order) {
-      const LayerBuilder layer{model, index};
-      earlier_visits = model.expert_visits;
-      Stages stages = make_layer(layer, options);
-      layers_.push_back({index, std::move(stages), static_cast<int>(model.shape.kv_reads.size())});
+      const auto position = static_cast<int>(layers_.size());
+      const Boundary start = position == 0 ? Boundary{} : model.boundary(position);
+      model.weights.enter_layer(position);
+      Stages stages = make_layer({model, index}, options);
+      layers_.push_back({index, std::move(stages), start, static_cast<int>(model.shape.kv_reads.size()),
+                         model.weights.earliest_layer()});
     }
+    const int earlier_visits = layers_.back().start.visit;
     const Stages& last = layers_.back().stages;
     last_for_all_rows_ = last.size();
     while (last_for_all_rows_ > 0 && last[last_for_all_rows_ - 1]->is_stateless()) --last_for_all_rows_;
@@ -118,7 +136,8 @@ class Decoder final : public Model {
     const auto add = [&](bool is_whole, int end_visit, int end_read) {
       legs.push_back({is_whole, legs.back().end_visit, end_visit, legs.back().end_read, end_read});
     };
-    for (const Layer& layer : layers_) {
+    for (Layer& layer : layers_) {
+      if (layer.start.layer > 0) layer.start.leg = static_cast<int>(legs.size());
       for (StageRun rest = early_stages(layer); !rest.empty(); rest = rest.subspan(middle_legs_.back().stages.size())) {
         const auto plain = static_cast<size_t>(std::ranges::find_if(rest, &Stage::has_experts) - rest.begin());
         middle_legs_.push_back({layer.index, rest.first(std::max<size_t>(plain, 1))});
@@ -126,6 +145,22 @@ class Decoder final : public Model {
       }
     }
     add(true, model.expert_visits, legs.back().end_read);
+  }
+
+  // Goes through the layers backwards, to know the earliest cache and the earliest weights that any later one uses.
+  void list_boundaries(ModelBuilder& model) const {
+    ModelShape& shape = model.shape;
+    shape.boundaries = {model.boundary(static_cast<int>(layers_.size()))};
+    shape.boundaries.back().leg = static_cast<int>(shape.legs.size());
+    int cache = INT32_MAX;
+    int weights = INT32_MAX;
+    for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) {
+      const Boundary& start = layer->start;
+      for (int read = start.read; read < layer->end_read; ++read) cache = std::min(cache, shape.kv_reads[read].cache);
+      weights = std::min(weights, layer->earliest_layer);
+      if (cache >= start.cache && weights >= start.layer) shape.boundaries.push_back(start);
+    }
+    std::ranges::reverse(shape.boundaries);
   }
 
   Rows residual_of(const Step& step) const { return {step.memory.residual, step.batch.rows, shape_.residual_width()}; }

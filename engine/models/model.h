@@ -2,6 +2,7 @@
 
 #include "core/backend.h"
 #include "engine/models/host_table.h"
+#include "engine/models/layer_run.h"
 #include "tiers/format/block_format.h"
 
 // A model as the engine sees it: a ModelShape for the planner, and a forward pass for the StepRunner.
@@ -14,6 +15,7 @@
 // in the Step. Only the step thread runs it.
 namespace moraine {
 
+class HostWeights;
 class Journal;
 class KvView;
 class Recorder;
@@ -66,6 +68,7 @@ struct ModelShape {
   std::vector<KvRead> kv_reads;  // in a step's order
   StateShape state;              // sliding windows and recurrent state, which do not grow with the sequence
   std::vector<Leg> legs;
+  std::vector<Boundary> boundaries;  // in order, from the model's start to its end
   Selecting selecting;
   FromTrunk from_trunk;
   HostTable table;
@@ -82,6 +85,7 @@ struct ModelShape {
   Pooling pooling = Pooling::kLast;
   int kv_revision = 1;  // of the way in which this file's keys and values are computed; see ModelBuilder::revise_kv
 
+  LayerRun all_layers() const { return {boundaries.front(), boundaries.back()}; }
   int selected_width() const { return selecting.lists * selecting.listed; }
   int stream_weights_width() const { return (2 + streams) * streams; }
   int residual_width() const { return width * std::max(streams, 1); }
@@ -135,6 +139,8 @@ struct Step {
   EarlierStates earlier;                   // for an MTP block
   bool stores_only = false;                // an MTP block is only to store the rows' keys and values
   int chunk_rows = INT32_MAX;              // the most rows that any op but the routed experts' may get
+  LayerRun layers;                         // those that this device runs
+  HostWeights* host_weights = nullptr;     // if some of their dense weights are in RAM
   // A Step may stand for some rows of a larger one: see StepPart.
   int first_row = 0;
   int all_rows = batch.rows;
@@ -179,6 +185,8 @@ class Model {
   virtual ~Model() = default;
   virtual const ModelShape& shape() const = 0;
   virtual TokenTables tables() const = 0;
+  // Runs Step::layers. Unless they are the first, the step's residual, its Carried buffers and Activations::selected
+  // come from the layers before.
   virtual void forward(const Step& step) const = 0;
   // One of ModelShape::legs, for a prefill step. All of them in order do what forward() does.
   virtual void run_leg(const Step& step, int leg) const = 0;

@@ -27,6 +27,7 @@ class MtpBlock final : public Model {
     shape.lookup_bytes = tables_.embeddings == shared.embeddings ? 0 : tables_.embeddings->bytes();
     if (shape.kv.empty()) model.add_paged({1, 32});  // as in any model that pages nothing
     shape.layers = 1;
+    shape.boundaries = {{}, model.boundary(1)};
     shape.longest_row = model.weights.longest_row();
     shape.ends_with_experts = model.expert_visits > 0;
     shape_ = shape;

@@ -5,11 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/carver.h"
 #include "core/error.h"
 #include "core/half.h"
-#include "core/progress.h"
-#include "io/async/uploader.h"
 
 namespace moraine {
 namespace {
@@ -141,21 +138,65 @@ float Weights::scale_of(const GgufTensor& tensor) {
   return scale;
 }
 
-const ScaledMatrix* Weights::add(Entry entry) {
-  if (entry.compute) return &entries_.emplace_back(std::move(entry)).matrix;
-  std::string copied = fmt::format("{} {}", entry.tensor->name, entry.matrix.cols);
-  for (const RowRuns& runs : entry.picks) copied += fmt::format(" {}:{}:{}", runs.first, runs.count, runs.period);
-  const ScaledMatrix*& matrix = copies_[copied];
-  if (matrix != nullptr) reread_bytes_ += matrix->bytes();
-  if (matrix == nullptr) matrix = &entries_.emplace_back(std::move(entry)).matrix;
-  return matrix;
+void Weights::enter_layer(int layer) { earliest_layer_ = layer_ = layer; }
+
+DensePiece& Weights::group(DensePiece::Kind kind, const std::string& name, const std::function<void()>& ask) {
+  const auto [known, is_new] = groups_.try_emplace(name, static_cast<int>(pieces_.size()));
+  if (is_new) pieces_.push_back({.kind = kind, .layer = layer_, .uses = 0});
+  group_ = known->second;
+  ask();
+  DensePiece& piece = pieces_[std::exchange(group_, std::nullopt).value()];
+  ++piece.uses;
+  return piece;
 }
 
-const ScaledMatrix* Weights::add_product(const GgufTensor& tensor, Entry entry) {
+void Weights::reuse(const Matrix* matrix) {
+  const auto entry = std::ranges::find_if(entries_, [&](const Entry& known) { return &known.matrix == matrix; });
+  if (entry == entries_.end() || pieces_[entry->piece].layer == DensePiece::kAllLayers) return;
+  earliest_layer_ = std::min(earliest_layer_, pieces_[entry->piece].layer);
+}
+
+int Weights::piece_for(DensePiece::Kind kind) {
+  if (group_) return *group_;
+  const auto next = static_cast<int>(pieces_.size());
+  if (layer_ == DensePiece::kAllLayers) kind = DensePiece::Kind::kFixed;
+  const int piece = kind == DensePiece::Kind::kFixed ? fixed_pieces_.try_emplace(layer_, next).first->second : next;
+  if (piece == next) pieces_.push_back({kind, layer_});
+  return piece;
+}
+
+const ScaledMatrix* Weights::add(Entry entry, DensePiece::Kind kind) {
+  std::string copied;
+  if (!entry.compute) {
+    copied = fmt::format("{} {}", entry.tensor->name, entry.matrix.cols);
+    for (const RowRuns& runs : entry.picks) copied += fmt::format(" {}:{}:{}", runs.first, runs.count, runs.period);
+  }
+  if (const auto known = copies_.find(copied); known != copies_.end()) {
+    DensePiece& piece = pieces_[known->second->piece];
+    if (piece.layer != DensePiece::kAllLayers) earliest_layer_ = std::min(earliest_layer_, piece.layer);
+    if (!group_ && piece.kind != DensePiece::Kind::kFixed) ++piece.uses;
+    reread_bytes_ += entry.matrix.bytes();
+    return &known->second->matrix;
+  }
+
+  entry.piece = piece_for(kind);
+  DensePiece& piece = pieces_[entry.piece];
+  piece.bytes += round_up(entry.matrix.bytes(), DensePiece::kAlignment);
+  if (kind != DensePiece::Kind::kFixed) {
+    const bool is_table = piece.kind == DensePiece::Kind::kLookup || piece.kind == DensePiece::Kind::kOutput;
+    piece.products += is_table ? 0 : uint64_t{1} * entry.matrix.rows * entry.matrix.cols;
+    piece.largest_matrix = std::max<uint64_t>(piece.largest_matrix, entry.matrix.bytes());
+  }
+  const Entry& added = entries_.emplace_back(std::move(entry));
+  if (!copied.empty()) copies_[copied] = &added;
+  return &added.matrix;
+}
+
+const ScaledMatrix* Weights::add_product(const GgufTensor& tensor, Entry entry, DensePiece::Kind kind) {
   require_whole_vectors(tensor);
   if (tensor.name.starts_with("blk.")) layer_weights_ += uint64_t{1} * entry.matrix.rows * entry.matrix.cols;
   longest_row_ = std::max(longest_row_, entry.matrix.cols);
-  return add(std::move(entry));
+  return add(std::move(entry), kind);
 }
 
 const ScaledMatrix* Weights::part_of_joined(const JoinedMatrix& joined, int cols, int rows) {
@@ -175,13 +216,15 @@ const ScaledMatrix* Weights::matrix(const std::string& name, int cols, int rows)
 const Matrix* Weights::head_matrices(const std::string& name, int cols, int rows, int parts) {
   const int all = rows * parts;
   const GgufTensor& tensor = find(name).shape.size() > 2 ? take(name, {cols, rows, parts}) : take(name, {cols, all});
-  return add_product(tensor, {{{nullptr, *tensor.type, all, cols}}, &tensor, {{0, all, all}}});
+  return add_product(tensor, {{{nullptr, *tensor.type, all, cols}}, &tensor, {{0, all, all}}},
+                     DensePiece::Kind::kInPlace);
 }
 
 const ScaledMatrix* Weights::picked(const std::string& name, int cols, int rows, const std::vector<RowRuns>& picks) {
   const GgufTensor& tensor = take(name, {cols, rows});
   return add_product(tensor,
-                     {{{nullptr, *tensor.type, count_picked(picks, rows), cols}, scale_of(tensor)}, &tensor, picks});
+                     {{{nullptr, *tensor.type, count_picked(picks, rows), cols}, scale_of(tensor)}, &tensor, picks},
+                     DensePiece::Kind::kMatrix);
 }
 
 const GgufTensor& Weights::host_table(int cols) {
@@ -202,7 +245,8 @@ const Matrix* Weights::transposed(const std::string& name, int cols, int rows, R
     read_transposed(tensor, runs, reinterpret_cast<uint16_t*>(out));
   };
   return add_product(tensor,
-                     {.matrix = {{nullptr, DType::kF16, rows / runs.period * cols, runs.count}}, .compute = compute});
+                     {.matrix = {{nullptr, DType::kF16, rows / runs.period * cols, runs.count}}, .compute = compute},
+                     DensePiece::Kind::kInPlace);
 }
 
 const Matrix* Weights::table(const std::string& name, int cols, int rows) {
@@ -220,10 +264,13 @@ const Matrix* Weights::taps(const std::string& name, int count, int channels) {
 
 const Matrix* Weights::as_floats(const GgufTensor& tensor, int cols, int rows) {
   const ScaledMatrix shape{{nullptr, DType::kF32, rows, cols}};
-  if (tensor.type == DType::kF32) return add({shape, &tensor, {{0, rows, rows}}});
-  return add({.matrix = shape, .compute = [&tensor, rows](std::byte* out) {
-                read_floats(tensor, 0, rows, reinterpret_cast<float*>(out));
-              }});
+  Entry entry{shape, &tensor, {{0, rows, rows}}};
+  if (tensor.type != DType::kF32) {
+    entry = {.matrix = shape, .compute = [&tensor, rows](std::byte* out) {
+               read_floats(tensor, 0, rows, reinterpret_cast<float*>(out));
+             }};
+  }
+  return tensor.name.starts_with("blk.") ? add(std::move(entry)) : add_for_all_layers(std::move(entry));
 }
 
 const Matrix* Weights::bias(const ScaledMatrix& matrix, const std::string& name, int size,
@@ -256,9 +303,18 @@ const Matrix* Weights::indices(const std::string& name, int cols, int rows, int 
   return add({.matrix = {{nullptr, DType::kF32, rows, cols}}, .compute = compute});
 }
 
+// Whichever layer asks first, later ones may use it too.
+const Matrix* Weights::add_for_all_layers(Entry entry) {
+  const int layer = std::exchange(layer_, DensePiece::kAllLayers);
+  const Matrix* matrix = add(std::move(entry));
+  layer_ = layer;
+  return matrix;
+}
+
 const Matrix* Weights::constant(const std::vector<float>& values) {
-  return add({.matrix = {{nullptr, DType::kF32, 1, static_cast<int>(values.size())}},
-              .compute = [values](std::byte* out) { std::memcpy(out, values.data(), values.size() * sizeof(float)); }});
+  return add_for_all_layers(
+      {.matrix = {{nullptr, DType::kF32, 1, static_cast<int>(values.size())}},
+       .compute = [values](std::byte* out) { std::memcpy(out, values.data(), values.size() * sizeof(float)); }});
 }
 
 const Matrix* Weights::ones(int size) {
@@ -286,36 +342,19 @@ void Weights::require_all_used() const {
   }
 }
 
-size_t Weights::dense_bytes() const {
-  Carver sizes;
-  for (const Entry& entry : entries_) sizes.take<std::byte>(entry.matrix.bytes());
-  return sizes.used();
+DType Weights::usual_type() const {
+  std::map<DType, uint64_t> bytes;
+  for (const Entry& entry : entries_) {
+    if (pieces_[entry.piece].products > 0) bytes[entry.matrix.type] += entry.matrix.bytes();
+  }
+  const auto most = std::ranges::max_element(bytes, {}, [](const auto& counted) { return counted.second; });
+  return most == bytes.end() ? DType::kF32 : most->first;
 }
 
-Buffer Weights::load(Backend& backend) {
-  Buffer memory = backend.allocate(dense_bytes());
-  Carver carver(memory.get());
-  Uploader uploader(backend);
-  for (auto& [matrix, tensor, picks, compute] : entries_) {
-    auto* address = carver.take<std::byte>(matrix.bytes());
-    matrix.data = address;
-    if (compute) {
-      std::vector<std::byte> computed(matrix.bytes());
-      compute(computed.data());
-      backend.upload(address, computed.data(), computed.size());
-      backend.synchronize();
-      LoadProgress::advance(computed.size());
-    }
-    for (const RowRuns& runs : picks) {
-      const size_t row_bytes = matrix.row_bytes();
-      for (uint64_t at = runs.first * row_bytes; at < tensor->bytes; at += runs.period * row_bytes) {
-        uploader.copy(address, *tensor->file, tensor->offset + at, runs.count * row_bytes);
-        address += runs.count * row_bytes;
-      }
-    }
-  }
-  uploader.finish();
-  return memory;
+size_t Weights::dense_bytes() const {
+  size_t bytes = 0;
+  for (const DensePiece& piece : pieces_) bytes += piece.bytes;
+  return bytes;
 }
 
 }  // namespace moraine

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "core/backend.h"
+#include "engine/models/dense_piece.h"
 #include "engine/models/tensor_aliases.h"
 #include "experts/expert_layer.h"
 #include "io/gguf/model_files.h"
@@ -30,8 +31,8 @@ struct ScaledMatrix : Matrix {
 //
 //   1. A family asks for each tensor by its name and expected shape. That reads headers only, and returns a Matrix
 //      whose address is stable and whose `data` is still null. So the planner knows every size without the weights.
-//   2. load() allocates one device buffer for the *dense* weights, fills it, and sets each Matrix's `data`. It is
-//      called again for each new plan.
+//   2. DenseMemory fills a buffer on each device with the *dense* weights, and sets each Matrix's `data`. It is made
+//      again for each new plan.
 //
 // Routed experts are only described here, as ExpertLayers, and RoutedExperts loads them. Shapes are in GGUF's order:
 // `cols` is the length of a row, which is a projection's inputs, and `rows` is its outputs.
@@ -66,12 +67,12 @@ class Weights {
   // The bias of the rows that picked() took for `matrix`. It is divided by the matrix's scale, since a Projection
   // scales the bias too.
   const Matrix* bias(const ScaledMatrix& matrix, const std::string& name, int size, const std::vector<RowRuns>& picks);
-  // A table with rows of `cols` values that stays on the host, and that load() leaves alone. See HostTable.
+  // A table with rows of `cols` values that stays on the host, and that loading leaves alone. See HostTable.
   const GgufTensor& host_table(int cols);
   // The factor that the file has beside a tensor, or 1.
   float scale_of(const GgufTensor& tensor);
-  // An I32 tensor, whose values load() checks to be from 0 to below `limit`. The result says F32 only to have the right
-  // size: its `data` is int32_t.
+  // An I32 tensor, whose values loading checks to be from 0 to below `limit`. The result says F32 only to have the
+  // right size: its `data` is int32_t.
   const Matrix* indices(const std::string& name, int cols, int rows, int limit);
   // Values that the family computes.
   const Matrix* constant(const std::vector<float>& values);
@@ -82,30 +83,42 @@ class Weights {
   // pass to it.
   int experts(const std::string& prefix, int block, int width, int hidden, int count, Activation activation);
 
+  // What is asked for from now on belongs to this layer: see DensePiece::layer.
+  void enter_layer(int layer);
+  // Makes one piece of all that `ask` asks for. Giving a name again adds a use to its piece.
+  DensePiece& group(DensePiece::Kind kind, const std::string& name, const std::function<void()>& ask);
+  // For a matrix that an earlier layer asked for and handed on: says that the present one uses it too.
+  void reuse(const Matrix* matrix);
+  // The first layer whose weights the present one has asked for, which is itself unless the model loops.
+  int earliest_layer() const { return earliest_layer_; }
+
   // Exempts the tensors whose names start with `prefix` from require_all_used().
   void ignore(std::string prefix) { ignored_.push_back(std::move(prefix)); }
   // Refuses a file with tensors that nobody asked for: to run without them would be to run another model.
   void require_all_used() const;
 
   std::span<const ExpertLayer> expert_layers() const { return expert_layers_; }
-  // The device memory that load() takes.
+  std::span<const DensePiece> pieces() const { return pieces_; }
+  // Of all pieces.
   size_t dense_bytes() const;
   // The number of weights in the layers' dense matrices, which is their multiply-adds for one token.
   uint64_t layer_weights() const { return layer_weights_; }
   // Of dense matrices that several layers asked for, as those of a loop do: the bytes that a step reads again.
   uint64_t reread_bytes() const { return reread_bytes_; }
+  // The type in which most bytes of the layers' dense matrices are stored.
+  DType usual_type() const;
   // The most columns of any matrix, the experts' included.
   int longest_row() const { return longest_row_; }
 
-  // Puts everything but the routed experts on the device. The matrices' data lives as long as the result does.
-  [[nodiscard]] Buffer load(Backend& backend);
-
  private:
+  friend class DenseMemory;
+
   struct Entry {
     ScaledMatrix matrix;
     const GgufTensor* tensor;  // the source of `picks`; null if the data comes from `compute`
     std::vector<RowRuns> picks;
     std::function<void(std::byte*)> compute;  // writes matrix.bytes() bytes on the host
+    int piece = 0;
   };
 
   [[noreturn]] static void reject(const GgufTensor& tensor, std::string_view problem);
@@ -116,15 +129,23 @@ class Weights {
   const GgufTensor& take_any_type(const std::string& name, std::vector<int64_t> shape);
   const ScaledMatrix* part_of_joined(const JoinedMatrix& joined, int cols, int rows);
   const GgufTensor* take_scales(const std::string& weight_name, int count);
-  const ScaledMatrix* add(Entry entry);
-  const ScaledMatrix* add_product(const GgufTensor& tensor, Entry entry);
+  int piece_for(DensePiece::Kind kind);
+  const ScaledMatrix* add(Entry entry, DensePiece::Kind kind = DensePiece::Kind::kFixed);
+  const Matrix* add_for_all_layers(Entry entry);
+  const ScaledMatrix* add_product(const GgufTensor& tensor, Entry entry, DensePiece::Kind kind);
   const Matrix* as_floats(const GgufTensor& tensor, int cols, int rows);
   ExpertLayer::Stack stack(const std::string& prefix, std::string_view part, int cols, int rows, int count);
   ExpertLayer::Stack split(const GgufTensor& fused, int half, int count);
 
   const ModelFiles& files_;
   std::deque<Entry> entries_;
-  std::map<std::string, const ScaledMatrix*> copies_;  // the entries that copy from the file, by what they copy
+  std::map<std::string, const Entry*> copies_;  // the entries that copy from the file, by what they copy
+  std::vector<DensePiece> pieces_;
+  std::map<std::string, int> groups_;  // pieces, by name
+  std::map<int, int> fixed_pieces_;    // by layer
+  std::optional<int> group_;           // the piece that is being filled
+  int layer_ = DensePiece::kAllLayers;
+  int earliest_layer_ = DensePiece::kAllLayers;
   std::vector<ExpertLayer> expert_layers_;
   std::unordered_set<const GgufTensor*> used_;
   std::map<const GgufTensor*, int> joined_rows_;  // of each joined matrix, the rows that layers have asked for

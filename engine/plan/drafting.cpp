@@ -13,8 +13,9 @@ namespace {
 constexpr uint64_t kMostLaneBytes = 128 * kMiB, kMostBytesOfAllLanes = 256 * kMiB;
 constexpr int kLongestWindow = 4096, kShortestWindow = 512;
 
-// What an automatic drafter must leave of the context, and of the speed of decoding when its drafts are of no use.
-constexpr double kContextKept = 0.9, kSpeedKept = 0.97;
+// What an automatic drafter must leave of the context, and of the speed of a long prompt. Where its drafts are of no
+// use, decode must also keep within the plain plan's margin: see place().
+constexpr double kContextKept = 0.9, kPromptSpeedKept = 0.75;
 
 DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
   const ModelShape& shape = drafter.shape;
@@ -38,8 +39,8 @@ DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
   sizes.limits.rows = DrafterSizes::kRows * (shape.from_trunk.width > 0 ? std::max(shape.streams, 1) : 1);
 
   if (drafter.layers.empty()) return sizes;
-  sizes.experts = {.host = plan.speculation.experts_on_host, .paces = plan.experts.paces};
-  if (!plan.device) return sizes;
+  sizes.experts = {.host = plan.speculation.experts_on_host};
+  if (!plan.has_gpu()) return sizes;
   std::vector<int>& slots = sizes.experts.slots.emplace_back();
   for (const ExpertLayer& layer : drafter.layers) slots.push_back(sizes.experts.host ? 0 : layer.shape.count);
   return sizes;
@@ -47,7 +48,7 @@ DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
 
 void predict_speculation(const ModelOutline& model, const Machine& machine, const Config& config, Plan& plan) {
   Plan::Speculation& speculation = plan.speculation;
-  if (speculation.sizes) speculation.sizes->experts.paces = plan.experts.paces;
+  if (speculation.sizes) speculation.sizes->experts.paces = plan.partitions.back().experts.paces;
   speculation.costs = predict_round(model, machine, plan);
   const auto speed = [&](int drafts) { return speculation.costs.speed(drafts, Plan::Speculation::kUsualAcceptance); };
   speculation.drafts = config.speculation.tokens ? speculation.most_drafts : 0;
@@ -65,10 +66,11 @@ class Chooser {
   // The drafter's experts join the trunk's in VRAM only if all of both fit. Otherwise the CPU computes them.
   std::optional<Plan> with_model() {
     const DrafterKind kind = model_.drafter->shape.from_trunk.width > 0 ? DrafterKind::kMtp : DrafterKind::kModel;
-    if (plain_.device && !plain_.experts.host && !model_.drafter->layers.empty()) {
-      if (auto plan = attempt(kind, std::nullopt); plan && !plan->experts.host) return plan;
+    if (plain_.has_gpu() && plain_.experts_in_vram() == model_.expert_bytes() && !model_.drafter->layers.empty()) {
+      if (auto plan = attempt(kind, std::nullopt); plan && plan->experts_in_vram() == model_.expert_bytes())
+        return plan;
     }
-    const bool has_room_for_copy = !plain_.experts.host || is_copy(plain_.experts.host);
+    const bool has_room_for_copy = !plain_.host_mode() || is_copy(plain_.host_mode());
     return attempt(kind, has_room_for_copy && config_.experts.mode != "mmap" ? HostMode::kUnpinned : HostMode::kMmap);
   }
 
@@ -77,8 +79,8 @@ class Chooser {
       Plan plan = place(model_, machine_, config_,
                         {.drafter = kind,
                          .most_drafts = config_.speculation.tokens.value_or(kMostDrafts),
-                         .experts_on_host = experts});
-      predict(model_, machine_, plan);
+                         .experts_on_host = experts},
+                        plain_.fastest_decode);
       predict_speculation(model_, machine_, config_, plan);
       return plan;
     } catch (const Error& error) {
@@ -92,10 +94,10 @@ class Chooser {
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
     if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
-    if (plan->kv.slots < plain_.kv.slots || plan->limits.rows < plain_.limits.rows ||
-        plan->limits.pass_rows < plain_.limits.pass_rows)
-      return "its memory would shrink the steps";
-    if (plan->predicted.decode < kSpeedKept * plain_.predicted.decode) return "its memory would slow decoding down";
+    if (plan->fastest_decode < plain_.fastest_decode) return "its memory would slow decoding down";
+    if (2 * plan->kv.slots <= plain_.kv.slots) return "its memory would leave room for fewer sequences";
+    if (kPromptSpeedKept * plan->predicted.first_token_seconds > plain_.predicted.first_token_seconds)
+      return "its memory would slow prompts down";
     const bool earns_nothing = plan->speculation.decode <= plain_.predicted.decode;
     if (plan->speculation.has_model() && plan->experts_on_disk > 0 && earns_nothing)
       return "each draft would read more experts from disk";
@@ -149,8 +151,8 @@ void settle_drafter(const ModelOutline& model, Plan& plan) {
                       (sizes.experts.host ? experts : 0);
   const uint64_t on_device = drafter.dense_bytes + ModelDrafter::device_bytes(drafter.shape, sizes) +
                              scratch.first_gpu + (sizes.experts.host ? 0 : experts);
-  if (plan.device) {
-    plan.device->drafter = on_device;
+  if (plan.has_gpu()) {
+    plan.gpus.front().drafter = on_device;
   } else {
     plan.host.drafter += on_device;
   }

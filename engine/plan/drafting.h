@@ -6,7 +6,7 @@
 namespace moraine {
 
 // Given the plan without speculation, returns the best one that the settings allow. An automatic drafter is taken only
-// if it fits, and costs little of the context and of plain decoding's speed. One that is asked for and does not fit
+// if it fits, and costs little of the context and of the speeds. One that is asked for and does not fit
 // throws DoesNotFit.
 Plan with_best_drafter(const ModelOutline& model, const Machine& machine, const Config& config, Plan plain);
 

@@ -7,6 +7,7 @@
 #include "core/units.h"
 #include "cpu/cpu_backend.h"
 #include "cuda/footprint.h"
+#include "engine/plan/known_gpus.h"
 
 namespace moraine {
 namespace {
@@ -44,15 +45,14 @@ Machine::Gpu within_limit(Machine::Gpu gpu, const Config& config) {
 // Negative on a card that is too full even for the driver.
 int64_t room_on(const Machine::Gpu& gpu) { return static_cast<int64_t>(gpu.memory - gpu.driver_reserve); }
 
-// The card of the greatest merit becomes the primary GPU, whose room bounds the dense weights, the prefill chunk and
-// the KV in VRAM. A measured PCIe rate does not count: only a primary GPU's is ever measured, so the choice would
-// change from run to run.
+// The order from which the planner starts. A measured PCIe rate does not count: only the cards that run layers are ever
+// measured, so the choice would change from run to run.
 auto merit(const Machine::Gpu& gpu, const Config& config) {
   const bool usable = gpu.fault.empty();
   const bool pins = gpu.pin_refusal.empty();
   const double link = gpu.link.source == Rate::Source::kGiven ? gpu.link.value : Machine::kAssumedLink;
-  return std::tuple(usable, room_on(within_limit(gpu, config)), pins, link, room_on(gpu), gpu.memory, gpu.name,
-                    -gpu.ordinal);
+  return std::tuple(usable, room_on(within_limit(gpu, config)), pins, gpu.bandwidth.value, link, room_on(gpu),
+                    gpu.memory, gpu.name, -gpu.ordinal);
 }
 
 }  // namespace
@@ -75,16 +75,39 @@ Machine::Gpu unopened_gpu(int ordinal, uint64_t memory) {
   return gpu;
 }
 
+// A card that is known only by its bandwidth is taken to compute in proportion.
+void name_gpu(Machine::Gpu& gpu, std::string name, std::optional<Rate> bandwidth) {
+  gpu.name = std::move(name);
+  const KnownGpu* known = find_known_gpu(gpu.name);
+  if (known != nullptr) gpu.bandwidth = {1e9 * known->gigabytes_a_second, Rate::Source::kPublished};
+  gpu.bandwidth = bandwidth.value_or(gpu.bandwidth);
+  gpu.flops = known != nullptr ? Rate{1e12 * known->teraflops, Rate::Source::kPublished}
+                               : Rate{gpu.bandwidth.value / Machine::kAssumedVram * Machine::kAssumedFlops};
+}
+
+// The host's figure for the memory serves for a GPU that has none. A copy both reads and writes it.
+void unify_memory(Machine& machine) {
+  Machine::Host& host = machine.host;
+  Machine::Gpu& gpu = machine.gpus.front();
+  host.is_unified = true;
+  if (gpu.bandwidth.source == Rate::Source::kAssumed) name_gpu(gpu, gpu.name, host.bandwidth);
+  if (gpu.link.source == Rate::Source::kAssumed) gpu.link = {gpu.bandwidth.value / 2};
+}
+
 Machine machine_from(const MachineFile& file, const Config& config) {
   Machine machine;
   machine.host = {.memory = file.memory,
                   .cores = file.cores,
+                  .isa = config.cpu.isa != "auto" ? config.cpu.isa : file.isa,
                   .bandwidth = given_or(file.bandwidth, assumed_host_bandwidth(file.cores))};
-  if (config.cpu.isa != "auto") machine.host.isa = config.cpu.isa;
-  for (const MachineFile::Gpu& gpu : file.gpus) {
-    machine.gpus.push_back(idle_gpu(static_cast<int>(machine.gpus.size()), gpu.memory, gpu.display));
-    machine.gpus.back().link = given_or(gpu.link, {Machine::kAssumedLink});
+  for (const MachineFile::Gpu& given : file.gpus) {
+    Machine::Gpu gpu = idle_gpu(static_cast<int>(machine.gpus.size()), given.memory, given.display);
+    gpu.link = given_or(given.link, {Machine::kAssumedLink});
+    name_gpu(gpu, given.name,
+             given.bandwidth ? std::optional(Rate{*given.bandwidth, Rate::Source::kGiven}) : std::nullopt);
+    machine.gpus.push_back(std::move(gpu));
   }
+  if (file.is_unified) unify_memory(machine);
   machine.disk = {file.disk_free, given_or(file.disk_bandwidth, {Machine::kAssumedDisk})};
   return machine;
 }

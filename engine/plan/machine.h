@@ -14,10 +14,14 @@ namespace moraine {
 
 // Bytes a second, and how far to trust that.
 struct Rate {
-  enum class Source { kAssumed, kGiven, kMeasured };
+  enum class Source { kAssumed, kGiven, kMeasured, kPublished };  // the last is a card's, by its name or its driver
   double value = 0;
   Source source = Source::kAssumed;
 };
+
+constexpr const char* name(Rate::Source source) {
+  return std::array{"assumed", "given", "measured", "published"}[static_cast<size_t>(source)];
+}
 
 // The hardware that a plan may use, as plain data: probed by Devices, or described in a MachineFile. Sizes are bytes.
 struct Machine {
@@ -27,13 +31,19 @@ struct Machine {
     int numa_nodes = 1;
     std::string isa = "avx2";
     Rate bandwidth;
+    bool is_unified = false;  // VRAM and RAM are one pool, of `memory` bytes
+    // The bytes of one model's experts, and of its dense weights, that a decode step gets through in a second, by the
+    // number of threads. Where none were measured, they follow from `isa` and `bandwidth`.
+    std::map<int, double> expert_rates, dense_rates;
   };
   struct Gpu {
     int ordinal = 0;
     std::string name;
-    uint64_t memory = 0;          // free
-    uint64_t driver_reserve = 0;  // of that, what the driver is still to take
-    Rate link = {kAssumedLink};   // PCIe, from host to device
+    uint64_t memory = 0;              // free
+    uint64_t driver_reserve = 0;      // of that, what the driver is still to take
+    Rate link = {kAssumedLink};       // PCIe, from host to device
+    Rate bandwidth = {kAssumedVram};  // the peak of its memory
+    Rate flops = {kAssumedFlops};     // the peak of its tensor cores, in f16
     std::function<size_t(const OpLimits&)> workspace_bytes;
     std::string fault;        // why it cannot be used
     std::string pin_refusal;  // why it can pin no host memory
@@ -45,6 +55,7 @@ struct Machine {
   };
 
   static constexpr double kAssumedLink = 25e9;
+  static constexpr double kAssumedVram = 1000e9, kAssumedFlops = 165e12;  // a large GeForce
   static constexpr double kAssumedDisk = 2e9;
 
   Host host;
@@ -71,16 +82,21 @@ Machine::Gpu idle_gpu(int ordinal, uint64_t memory, bool has_display = false);
 // little low, so that opening one idle card does not make its unopened twin look better.
 Machine::Gpu unopened_gpu(int ordinal, uint64_t memory);
 
+// Sets a card's name and its rates. `bandwidth` is its memory's if that is known, and otherwise the name may tell.
+void name_gpu(Machine::Gpu& gpu, std::string name, std::optional<Rate> bandwidth);
+// Makes the machine's only GPU share the host's memory.
+void unify_memory(Machine& machine);
+
 Machine machine_from(const MachineFile& file, const Config& config);
 
-// The ordinals of the cards that the settings choose, the primary GPU's first. A list in gpu.devices is returned as it
+// The ordinals of the cards that the settings choose, the best first. A list in gpu.devices is returned as it
 // is. Otherwise the cards are ranked by what they offer, and the driver's order decides only between equals.
 std::vector<int> gpu_order(const Machine& machine, const Config& config);
 
 // The device that the settings choose on a machine. A GPU's `place` is its index in `gpus`.
 struct DeviceChoice {
   DeviceKind kind = DeviceKind::kCpu;
-  // The first is the primary GPU, which runs the model. The others are secondary, and only cache and compute experts.
+  // In a plan, the first is the primary GPU, and those that run layers come before the others. See Plan::Partition.
   // `memory` is as gpu.memory and the ceilings leave it, and 0 for an unusable one that was not asked for by number.
   std::vector<Machine::Gpu> gpus;
 

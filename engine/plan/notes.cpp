@@ -20,25 +20,49 @@ class Annotator {
     if (gpus.empty() && (is_on(config_.experts.vram) || is_on(config_.kv.vram))) {
       warn("experts.vram and kv.vram have no effect without a GPU");
     }
+    if (gpus.empty() && (config_.gpu.layers || is_on(config_.gpu.dense))) {
+      warn("gpu.layers and gpu.dense have no effect without a GPU");
+    }
     for (size_t i = 1; i < gpus.size(); ++i) {
       if (!gpus[i].fault.empty()) {
         warn("GPU {} is not used: {}", gpus[i].ordinal, gpus[i].fault);
-      } else if (plan_.further[i - 1].experts == 0) {
-        note("{} is not used: it could only hold experts, and {}", plan_.choice.label(static_cast<int>(i)),
-             plan_.experts.host ? "has no room for one" : "the others hold them all");
+      } else if (i >= plan_.partitions.size() && plan_.gpus[i].experts == 0) {
+        note("{} is not used: {}", plan_.choice.label(static_cast<int>(i)),
+             plan_.holds_everything() ? "the others hold everything" : "it would not make the model faster");
       }
     }
-    if (plan_.choice.kind == DeviceKind::kCuda && config_.gpu.memory.resolve(0) > plan_.device->capacity) {
+    if (plan_.choice.kind == DeviceKind::kCuda && !machine_.host.is_unified &&
+        config_.gpu.memory.resolve(0) > plan_.gpus.front().capacity) {
       warn("gpu.memory allows {}, but the GPU has only {} free", format_bytes(config_.gpu.memory.bytes),
-           format_bytes(plan_.device->capacity));
+           format_bytes(plan_.gpus.front().capacity));
     }
-    if (plan_.choice.kind == DeviceKind::kEmulated && plan_.device->used() > plan_.host.left()) {
+    if (plan_.choice.kind == DeviceKind::kEmulated && plan_.gpus.front().used() > plan_.host.left()) {
       warn("an emulated device's memory is RAM too, and its {} do not fit beside the rest: lower gpu.memory",
-           format_bytes(plan_.device->used()));
+           format_bytes(plan_.gpus.front().used()));
+    }
+    for (const Machine::Gpu& gpu : gpus) {
+      const bool is_guessed = plan_.choice.kind == DeviceKind::kCuda && gpu.bandwidth.source == Rate::Source::kAssumed;
+      if (!is_guessed || gpu.name.empty()) continue;
+      warn("{} is no card that Moraine knows, so its rates are assumed: a machine file can give its bandwidth",
+           quote(gpu.name));
+      break;
     }
     if (plan_.threads > machine_.host.cores) {
       warn("cpu.threads is {}, but this process has {} physical cores, and more threads than that are seldom faster",
            plan_.threads, machine_.host.cores);
+    }
+  }
+
+  void dense_weights() {
+    if (plan_.dense_in_ram() == 0) return;
+    const bool is_sized = is_on(config_.kv.vram) || is_on(config_.experts.vram);
+    warn("{} of the {} of dense weights stay in RAM, {}, and every token reads them from there",
+         format_bytes(plan_.host.dense), format_bytes(model_.dense_bytes),
+         config_.gpu.dense.kind != Size::Kind::kAuto ? "beyond gpu.dense"
+         : is_sized                                  ? "since VRAM has no room for them beside the sizes that you set"
+                                                     : "since VRAM has no room for them");
+    if (const double decode = decode_with("gpu.devices=none"); decode > kWorthTelling * plan_.predicted.decode) {
+      warn("the CPU alone would decode faster: at {} tok/s with --set gpu.devices=none", format_speed(decode));
     }
   }
 
@@ -55,6 +79,10 @@ class Annotator {
           context, trained);
     }
     const int64_t primary = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens();
+    if (plan_.kv.borrowed_blocks > 0) {
+      note("beyond {} tokens, KV takes VRAM from the expert cache, up to {} tokens, and gives it back afterwards",
+           int64_t{plan_.kv.own_device_blocks()} * plan_.format.tokens(), primary);
+    }
     if (context <= primary) return;
     const int64_t in_memory = (int64_t{plan_.kv.device_blocks()} + plan_.kv.host_blocks) * plan_.format.tokens();
     const std::string where = in_memory == primary   ? "disk"
@@ -67,17 +95,13 @@ class Annotator {
     note("a sequence beyond {} tokens spills its KV to {}; decode then {} {} tokens", primary, where, change, context);
   }
 
-  // An automatic disk tier is small, so a long context can push the experts out of memory while the disk stays empty.
+  // An automatic disk tier takes at most half of the free space, so a long context can still push experts out of
+  // memory.
   void crowding() {
-    constexpr double kWorthTelling = 1.25;
     if (!config_.model.context || config_.kv.disk.kind != Size::Kind::kAuto) return;
+    if (plan_.holds_everything() || plan_.kv.disk_blocks >= plan_.format.blocks_for(plan_.kv.context)) return;
     const std::string setting = disk_setting_for(plan_.kv.context, plan_.format);
-    double decode = 0;
-    try {
-      decode = predict_speeds(model_, machine_, place(model_, machine_, with_settings(config_, {setting}))).decode;
-    } catch (const Error&) {
-      return;
-    }
+    const double decode = decode_with(setting);
     if (decode < kWorthTelling * plan_.predicted.decode) return;
     warn(
         "the KV cache for model.context takes memory from the experts: with --set {}, short sequences decode at {} "
@@ -91,7 +115,7 @@ class Annotator {
       warn("{} is too small for a block of {} tokens, which takes {}, so that tier is off", key, plan_.format.tokens(),
            format_bytes(plan_.format.bytes()));
     };
-    if (plan_.device) too_small("kv.vram", config_.kv.vram, plan_.kv.vram_blocks);
+    if (plan_.has_gpu()) too_small("kv.vram", config_.kv.vram, plan_.kv.vram_blocks);
     too_small("kv.host", config_.kv.host, plan_.kv.host_blocks);
     too_small("kv.disk", config_.kv.disk, plan_.kv.disk_blocks);
     if (!machine_.disk.fault.empty() && config_.kv.disk.kind == Size::Kind::kAuto) {
@@ -101,7 +125,7 @@ class Annotator {
 
   void experts() {
     const uint64_t all = model_.expert_bytes();
-    if (plan_.device && config_.experts.vram.resolve(plan_.device->capacity) > all) {
+    if (plan_.has_gpu() && config_.experts.vram.resolve(plan_.gpus.front().capacity) > all) {
       note("experts.vram is more than the model needs: its routed experts take {}", format_bytes(all));
     }
     if (plan_.experts_on_disk > 0) {
@@ -110,26 +134,27 @@ class Annotator {
           "the speed",
           format_bytes(plan_.experts_on_disk), format_bytes(all),
           config_.experts.host.kind == Size::Kind::kAuto ? "memory" : "experts.host");
-    } else if (plan_.experts.host == HostMode::kMmap && config_.experts.mode == "auto") {
+    } else if (plan_.host_mode() == HostMode::kMmap && config_.experts.mode == "auto") {
       note("experts are mapped from the model file, as there is no room to pin a copy of them all");
     }
-    if (!plan_.experts.fixed.empty()) {
+    const auto has_fixed = [](const Plan::Partition& partition) { return !partition.experts.fixed.empty(); };
+    if (std::ranges::any_of(plan_.partitions, has_fixed)) {
       note(
           "RAM has no room for a copy of all the experts, so {} of them stay in VRAM for good, and only the rest are "
           "pinned",
           format_bytes(all - plan_.host.experts));
     }
-    if (plan_.experts.host == HostMode::kUnpinned) {
+    if (plan_.host_mode() == HostMode::kUnpinned) {
       const std::string& refusal = plan_.choice.gpus.front().pin_refusal;
       warn("the GPU cannot pin the experts ({}): {}",
            refusal.empty() ? "it has no VRAM to spare for their page tables" : refusal, kWithoutPinning);
     }
-    if (plan_.experts.host == HostMode::kCached && config_.experts.mode != "auto") {
+    if (plan_.host_mode() == HostMode::kCached && config_.experts.mode != "auto") {
       note("experts.mode has no effect, as experts.host is less than the experts: that memory is a cache of them");
     }
-    if (plan_.device && plan_.experts.host && plan_.experts.piece_bytes == 0) {
+    if (plan_.has_gpu() && plan_.host_mode() && !plan_.streams_experts()) {
       warn("the GPU has no room to take experts over the link, so long prompts run at the CPU's speed");
-    } else if (plan_.experts.host && plan_.experts_in_vram() > 0) {
+    } else if (plan_.experts_in_vram() > 0 && plan_.experts_in_vram() < all) {
       note(
           "the prediction is for uniform routing: a trained model reuses its experts, and hits the VRAM cache more "
           "often");
@@ -137,6 +162,17 @@ class Annotator {
   }
 
  private:
+  static constexpr double kWorthTelling = 1.25;
+
+  // 0 if the model does not fit with that setting.
+  double decode_with(const std::string& setting) const {
+    try {
+      return place(model_, machine_, with_settings(config_, {setting})).predicted.decode;
+    } catch (const Error&) {
+      return 0;
+    }
+  }
+
   static bool is_on(const Size& size) { return size.bytes > 0 || size.share > 0; }
 
   template <class... Args>
@@ -159,6 +195,7 @@ class Annotator {
 void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, const Config& config) {
   Annotator annotator(plan, model, machine, config);
   annotator.processors();
+  annotator.dense_weights();
   annotator.context();
   annotator.crowding();
   annotator.kv_tiers();

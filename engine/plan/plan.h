@@ -1,8 +1,10 @@
 #pragma once
 
 #include "core/error.h"
+#include "engine/models/host_weights.h"
 #include "engine/plan/machine.h"
 #include "engine/plan/model_outline.h"
+#include "engine/schedule/prompt_progress.h"
 #include "engine/speculate/drafter_sizes.h"
 #include "engine/speculate/round_costs.h"
 #include "engine/speculate/speculation_counts.h"
@@ -17,8 +19,10 @@
 //
 // Each memory has a Budget of six parts: *dense* weights (all but the routed experts), routed *experts*, the *KV*
 // cache, *scratch*, perhaps a *drafter* model with all that it needs, and in RAM perhaps a *table* (HostTable).
-// placement.cpp chooses the sizes, drafting.cpp the drafter, scratch.cpp asks each component what it will take,
-// prediction.cpp prices the result, and remedies.cpp finds settings that fit when these do not.
+//
+// placement.cpp searches: layouts.cpp lists the ways to use the machine, sizing.cpp gives one of them its sizes, and
+// prediction.cpp prices the result. scratch.cpp asks each component what it will take, drafting.cpp chooses the
+// drafter, and remedies.cpp finds settings that fit when these do not.
 namespace moraine {
 
 struct Plan {
@@ -35,12 +39,46 @@ struct Plan {
     uint64_t used() const { return dense + scratch + kv + experts + table + drafter; }
     uint64_t left() const { return capacity - std::min(capacity, used()); }
   };
-  // Tokens a second, for one sequence.
+  // A run of layers on one device. See partition_runner.h.
+  struct Partition {
+    // What a decode step does with its dense weights. The first two are of all of them, wherever they are.
+    struct DenseWork {
+      double bytes = 0;
+      double products = 0;
+      double feed_forward_bytes = 0;  // in RAM, as the next two are
+      double feed_forward_products = 0;
+      double other_bytes = 0;
+    };
+
+    int place = 0;  // of its GPU
+    LayerRun layers;
+    BlockFormat format;  // with the reads of its layers
+    KvPortion portion;
+    int own_blocks = 0;  // of the VRAM tier. It borrows the memory of the others: see ExpertPlacement::loans
+    ExpertPlacement experts;
+    AttentionPaces attention;
+    DenseWork dense;
+    HostWeights::Sizes host_weights;
+
+    bool has_host_weights() const { return dense.feed_forward_bytes + dense.other_bytes > 0; }
+  };
+
+  // For one sequence. Speeds are tokens a second.
   struct Speeds {
+    struct AtDepth {
+      int tokens = 0;
+      double decode = 0;
+    };
+
     double decode = 0;   // near the start of the context
     double prefill = 0;  // of a prompt of `prompt` tokens
     int prompt = 0;
+    std::vector<AtDepth> depths;
+    int long_prompt = 0;
+    double first_token_seconds = 0;  // after a new prompt of `long_prompt` tokens
+    PromptCost prompt_cost;
   };
+
   struct Speculation {
     static constexpr double kUsualAcceptance = 0.8;
 
@@ -61,34 +99,42 @@ struct Plan {
   int threads = 1;
   OpLimits limits;  // `rows` is the prefill chunk
   KvSizes kv;
-  ExpertPlacement experts;
-  AttentionPaces attention;
+  // In the order in which they run. Of n, the first is on the GPU at place n - 1, and the last on the primary GPU. Any
+  // further GPU is *secondary*: it caches and computes experts of the last partition.
+  std::vector<Partition> partitions;
+  std::vector<bool> pieces_in_ram;  // by DensePiece, beside a GPU
   Speculation speculation;
-  std::optional<Budget> device;  // of the primary GPU
-  std::vector<Budget> further;   // of the secondary GPUs; one that holds no experts is not used
+  std::vector<Budget> gpus;  // by place, as they are while the KV cache has borrowed nothing
   Budget host;
   Budget disk;                      // `kv` is the disk tier's capacity, its index included
   uint64_t experts_on_disk = 0;     // left in the model's files, which `disk` does not count
   uint64_t table_on_disk = 0;       // the HostTable, if that too is left there
   uint64_t pin_allowance = 0;       // the pinned RAM for whose page tables each GPU's `scratch` has room
   uint64_t spare_for_requests = 0;  // of the host's `scratch`: RAM that nothing else wanted
+  double fastest_decode = 0;        // Speeds::decode of the leanest plan that the search found
+  // Set while the search runs on emulated devices. They are slower than the CPU, and are planned for as the GPUs that
+  // they stand for: many times as fast, and with no cost of launching or of waiting.
+  bool imitates_gpu = false;
   Speeds predicted;
   std::vector<std::string> warnings;  // what the user may not expect
   std::vector<std::string> notes;
 
-  uint64_t experts_in_vram() const {
-    uint64_t bytes = device ? device->experts : 0;
-    for (const Budget& gpu : further) bytes += gpu.experts;
-    return bytes;
-  }
-  // The places in choice.gpus of the secondary GPUs that hold experts.
-  std::vector<int> further_in_use() const {
-    std::vector<int> places;
-    for (int i = 0; i < std::ssize(further); ++i) {
-      if (further[i].experts > 0) places.push_back(i + 1);
-    }
-    return places;
-  }
+  bool has_gpu() const { return !gpus.empty(); }
+  // The places of the GPUs that run layers or hold experts.
+  std::vector<int> gpus_in_use() const;
+  std::vector<int> secondary_gpus() const;
+  uint64_t experts_in_vram() const;
+  // By MoE layer: how many of its experts the GPUs have room for.
+  std::vector<int> held_experts() const;
+  // How the host holds experts; none if the GPUs always hold them all.
+  std::optional<HostMode> host_mode() const;
+  bool streams_experts() const;
+  // The dense weights in RAM that steps read in full, which leaves out an embedding table.
+  uint64_t dense_in_ram() const;
+  // The VRAM on a GPU that goes from the expert cache to KV as sequences grow.
+  uint64_t lendable(int place) const;
+  // Whether a sequence that fills the context has all its weights and its KV in the memory of the device that runs it.
+  bool holds_everything() const;
   // Whether host memory is registered with a driver, which costs memory of its own.
   bool pins() const { return choice.kind == DeviceKind::kCuda && choice.gpus.front().pin_refusal.empty(); }
   // For the primary device's workspace, which the drafter shares.
@@ -122,6 +168,9 @@ Plan make_plan(const ModelOutline& model, const Machine& machine, const Config& 
 
 // The plan in a few lines, for the log.
 std::vector<std::string> describe(const Plan& plan);
+
+// Such as "40 s" or "12 min".
+std::string format_wait(double seconds);
 
 // Such as "4.52" or "310".
 std::string format_speed(double tokens_a_second);

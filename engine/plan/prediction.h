@@ -5,8 +5,8 @@
 // A roofline model of how fast a plan runs, for one sequence whose routing is uniform. Work takes the time of reading
 // its weights or of its multiply-adds, and a miss in the expert cache adds the time of the CPU, PCIe or the disk.
 //
-// It needs no weights and runs no step: its inputs are the headers, the Machine's bandwidths and constants for each
-// kind of processor. (StepEstimate starts from a measured run instead.) All of it is pure, and any thread may call it.
+// It needs no weights and runs no step: its inputs are the headers, the Machine's rates, and the constants of
+// throughput.h. (StepEstimate starts from a measured run instead.) All of it is pure, and any thread may call it.
 namespace moraine {
 
 // The bytes of weights that a prompt of `tokens` tokens reads from host memory. Each chunk reads an expert once however
@@ -20,12 +20,17 @@ bool is_link_bound(const ModelOutline& model, const Plan& plan, int tokens);
 // Bytes a second at which the device that runs the model is expected to read its own memory.
 double device_read_rate(const Machine& machine, const Plan& plan);
 
-// The rates from which MissModel starts, before it has measured any.
-ExpertPaces expert_paces(const ModelOutline& model, const Machine& machine, const Plan& plan);
-Plan::Speeds predict_speeds(const ModelOutline& model, const Machine& machine, const Plan& plan);
-// The costs from which AttentionShare starts. Only for a plan with a GPU.
-AttentionPaces attention_paces(const ModelOutline& model, const Machine& machine, const Plan& plan);
-// Fills in all three of those.
+// See HostWeights::Sizes::cpu_rows.
+int most_cpu_rows(const Machine& machine, const Plan& plan, const Plan::Partition& partition);
+
+// Speeds::decode.
+double predict_short_decode(const ModelOutline& model, const Machine& machine, const Plan& plan);
+
+// The seconds that a turn of a conversation takes, as the geometric mean over depths from 1,024 tokens to `context`. A
+// turn reads half of its depth as new tokens, up to 32,768, and writes 512.
+double predict_turn(const ModelOutline& model, const Machine& machine, const Plan& plan, int context);
+
+// Fills in the plan's speeds, and the rates from which each partition's MissModel and AttentionShare start.
 void predict(const ModelOutline& model, const Machine& machine, Plan& plan);
 
 // Near the start of the context.

@@ -27,8 +27,8 @@ class Search {
         Settings settings = device;
         settings.insert(settings.end(), context.begin(), context.end());
         // Every size is left to the planner at first; those that were not in the way are then taken back.
-        for (const char* key : {"cpu.threads", "server.parallel", "gpu.memory", "kv.disk", "kv.host", "kv.vram",
-                                "experts.host", "experts.vram", "experts.mode"}) {
+        for (const char* key : {"cpu.threads", "server.parallel", "gpu.memory", "gpu.layers", "gpu.dense", "kv.disk",
+                                "kv.host", "kv.vram", "experts.host", "experts.vram", "experts.mode"}) {
           const auto names = [&](const std::string& setting) { return setting.starts_with(key); };
           if (std::ranges::none_of(settings, names)) settings.push_back(std::string(key) + "=auto");
         }
@@ -40,11 +40,11 @@ class Search {
 
  private:
   // Settings go through the parser that will read them from the user, so what is checked is what is printed.
-  std::optional<Plan> fits(const Settings& settings) const {
+  bool fits(const Settings& settings) const {
     try {
-      return place(model_, machine_, with_settings(config_, settings));
+      return can_place(model_, machine_, with_settings(config_, settings));
     } catch (const Error&) {
-      return std::nullopt;
+      return false;
     }
   }
 
@@ -94,7 +94,7 @@ class Search {
     if (found == settings.end()) return settings;
     const auto holds = [&](int context) {
       *found = fmt::format("model.context={}", context);
-      return fits(settings).has_value();
+      return fits(settings);
     };
     int longest = 0;
     for (int refused = std::min(config_.model.context.value_or(0), kLongestContext + 1); refused - longest > 1;) {

@@ -21,21 +21,50 @@ constexpr uint64_t kThreadBytes = 512 * kKiB;  // Panels and their sums, or atte
 // For each token of the vocabulary: the header's strings, the tokenizer's tables and the sampler's candidates.
 constexpr uint64_t kBytesPerWord = 384;
 
-RoutedExperts::Scratch expert_scratch(const ModelOutline& model, const Plan& plan) {
-  return RoutedExperts::scratch(model.layers, plan.experts, plan.limits, plan.threads);
+RoutedExperts::Scratch expert_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
+  return RoutedExperts::scratch(model.layers_in(partition.layers), partition.experts, plan.limits, plan.threads);
 }
 
-bool may_share_attention(const Plan& plan) { return plan.device && plan.format.shareable_bytes() > 0; }
+bool may_share_attention(const Plan& plan, const Plan::Partition& partition) {
+  return plan.has_gpu() && partition.format.shareable_bytes() > 0;
+}
 
 // The CUDA graphs that are recorded when first needed. Steps that verify drafts have one for each number of sequences
-// and of drafts, and those in which the CPU attends have one for each number of drafts.
-uint64_t late_graph_bytes(const ModelOutline& model, const Plan& plan) {
+// and of drafts, and those in which the CPU attends have one for each number of drafts. Experts that all fit until the
+// KV cache borrows their slots have every graph twice.
+uint64_t late_graph_bytes(const Plan& plan, const Plan::Partition& partition) {
   if (plan.choice.kind != DeviceKind::kCuda) return 0;
-  int graphs = may_share_attention(plan) ? 1 + plan.speculation.most_drafts : 0;
+  int graphs = may_share_attention(plan, partition) ? 1 + plan.speculation.most_drafts : 0;
   for (int sequences = 1; sequences <= std::min(plan.kv.slots, kMostDraftedSequences); ++sequences) {
     graphs += std::min(plan.speculation.most_drafts, kMostVerifiedRows / sequences - 1);
   }
-  return cuda::kGraphLayerBytes * model.shape.layers * graphs;
+  if (partition.experts.loan_bytes > 0) graphs += graphs + std::min(plan.kv.slots, 8) + plan.kv.slots / 8;
+  return cuda::kGraphLayerBytes * partition.layers.layers() * graphs;
+}
+
+// The dense weights that a split model has more than once. See DenseMemory.
+uint64_t shared_weight_bytes(const ModelOutline& model) {
+  const auto found = std::ranges::find(model.pieces, DensePiece::kAllLayers, &DensePiece::layer);
+  return found == model.pieces.end() ? 0 : found->bytes;
+}
+
+uint64_t tied_copy_bytes(const ModelOutline& model, const Plan& plan) {
+  if (plan.partitions.size() == 1) return 0;
+  const auto tied = std::ranges::find_if(model.pieces, &DensePiece::is_tied);
+  return tied == model.pieces.end() || plan.pieces_in_ram[tied - model.pieces.begin()] ? 0 : tied->bytes;
+}
+
+uint64_t partition_host_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
+  const ExpertPlacement& experts = partition.experts;
+  uint64_t bytes = expert_scratch(model, plan, partition).host +
+                   HostWeights::host_bytes(model.shape, partition.host_weights, plan.threads);
+  if (may_share_attention(plan, partition))
+    bytes += HostAttention::host_bytes(partition.format, plan.limits, plan.threads);
+  if (partition.place > 0) bytes += plan.kv.view_host_scratch(plan.format) + Recorder::host_bytes(0, {});
+  if (!is_copy(experts.host)) return bytes;
+  const std::span<const ExpertLayer> layers = model.layers_in(partition.layers);
+  const uint64_t padded = ExpertCopy::bytes_for(layers, experts.fixed);
+  return bytes + padded - std::min(padded, bytes_of(layers) - slot_bytes(layers, experts.fixed));
 }
 
 // Enough to parse any body of the greatest size, and to prepare dozens of agents' requests at once.
@@ -66,26 +95,55 @@ OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int con
 
 uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan) {
   if (!plan.pins()) return 0;
-  const uint64_t experts =
-      plan.experts.host == HostMode::kPinned ? ExpertCopy::bytes_for(model.layers, plan.experts.fixed) : 0;
-  return experts + plan.kv.host_blocks * plan.format.bytes();
+  uint64_t bytes = plan.kv.host_blocks * plan.format.bytes() + plan.host.dense + tied_copy_bytes(model, plan);
+  for (const Plan::Partition& partition : plan.partitions) {
+    if (partition.experts.host != HostMode::kPinned) continue;
+    bytes += ExpertCopy::bytes_for(model.layers_in(partition.layers), partition.experts.fixed);
+  }
+  return bytes;
 }
 
-uint64_t device_scratch(const ModelOutline& model, const Plan& plan) {
-  const uint64_t bytes =
-      StepRunner::device_bytes(model.shape, plan.limits, {plan.kv.slots, plan.speculation.most_drafts}) +
-      plan.kv.device_scratch(plan.format) + expert_scratch(model, plan).first_gpu;
-  if (!plan.device) return bytes + cpu::workspace_bytes(plan.workspace_limits(), plan.threads);
-  const Machine::Gpu& gpu = plan.choice.gpus.front();
-  return bytes + gpu.workspace_bytes(plan.workspace_limits()) + late_graph_bytes(model, plan) +
-         (may_share_attention(plan) ? HostAttention::device_bytes(plan.format, plan.limits) : 0) + gpu.driver_reserve +
-         cuda::page_table_vram(plan.pin_allowance);
+uint64_t device_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
+  const int drafts = plan.speculation.most_drafts;
+  uint64_t bytes = plan.kv.device_scratch(plan.format, partition.portion) +
+                   expert_scratch(model, plan, partition).first_gpu + partition.host_weights.staging_bytes;
+  if (partition.place == 0) {
+    bytes += StepRunner::device_bytes(model.shape, plan.limits, {plan.kv.slots, drafts});
+  } else {
+    bytes += PartitionRunner::device_bytes(model.shape, plan.limits, drafts > 0) + shared_weight_bytes(model);
+  }
+  if (!plan.has_gpu()) return bytes + cpu::workspace_bytes(plan.workspace_limits(), plan.threads);
+
+  const Machine::Gpu& gpu = plan.choice.gpus[partition.place];
+  if (may_share_attention(plan, partition)) bytes += HostAttention::device_bytes(plan.format, plan.limits);
+  return bytes + gpu.workspace_bytes(partition.place == 0 ? plan.workspace_limits() : plan.limits) +
+         late_graph_bytes(plan, partition) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
 }
 
-uint64_t further_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu) {
+uint64_t secondary_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu) {
   const ExpertPlacement two_gpus{.slots = {{}, {}}};
-  return RoutedExperts::scratch(model.layers, two_gpus, plan.limits, plan.threads).further_gpu +
+  const std::span<const ExpertLayer> layers = model.layers_in(plan.partitions.back().layers);
+  return RoutedExperts::scratch(layers, two_gpus, plan.limits, plan.threads).further_gpu +
          gpu.workspace_bytes(plan.limits) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
+}
+
+Plan::Budget gpu_budget(const ModelOutline& model, const Plan& plan, int place) {
+  Plan::Budget budget = plan.gpus[place];
+  if (place >= std::ssize(plan.partitions)) {
+    budget.scratch = budget.experts > 0 ? secondary_scratch(model, plan, plan.choice.gpus[place]) : 0;
+    return budget;
+  }
+  const Plan::Partition& partition = plan.partitions[plan.partitions.size() - 1 - place];
+  budget.kv = partition.own_blocks * partition.portion.block_bytes();
+  budget.scratch = device_scratch(model, plan, partition);
+  return budget;
+}
+
+Plan::Budget host_budget(const ModelOutline& model, const Plan& plan) {
+  Plan::Budget budget = plan.host;
+  budget.kv = plan.kv.host_blocks * plan.format.bytes();
+  budget.scratch = host_scratch(model, plan) + (plan.has_gpu() ? 0 : device_scratch(model, plan, plan.partitions[0]));
+  return budget;
 }
 
 ClientRoom client_room(const Plan& plan) {
@@ -113,23 +171,22 @@ uint64_t header_bytes(const ModelOutline& model) { return kBytesPerWord * model.
 
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
   uint64_t bytes = kProgramBytes + kThreadBytes * plan.threads + header_bytes(model) + Uploader::kStagingBytes +
-                   StepRunner::host_bytes(model.shape, plan.limits) + plan.kv.host_scratch(plan.format);
-  bytes += client_room(plan).bytes;
-  if (may_share_attention(plan)) bytes += HostAttention::host_bytes(plan.format, plan.limits, plan.threads);
+                   StepRunner::host_bytes(model.shape, plan.limits, plan.partitions.size()) +
+                   plan.kv.host_scratch(plan.format) + client_room(plan).bytes + tied_copy_bytes(model, plan) +
+                   Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
   if (plan.speculation.drafter == DrafterKind::kLookup)
     bytes += LookupDrafter::host_bytes(plan.kv.slots, plan.kv.context);
   if (plan.choice.kind == DeviceKind::kCuda) {
-    bytes += cuda::kHostBytes + cuda::kFurtherHostBytes * plan.further_in_use().size() +
+    bytes += cuda::kHostBytes + cuda::kFurtherHostBytes * (plan.gpus_in_use().size() - 1) +
              cuda::page_table_ram(pinned_bytes(model, plan));
   }
-  bytes += expert_scratch(model, plan).host + Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
-  // A cache whose budget is too small still needs somewhere to read into.
-  bytes += plan.experts.host_cache_bytes - std::min(plan.experts.host_cache_bytes, plan.host.experts);
-  if (is_copy(plan.experts.host)) {
-    const uint64_t padded = ExpertCopy::bytes_for(model.layers, plan.experts.fixed);
-    bytes += padded - std::min(padded, model.expert_bytes() - slot_bytes(model.layers, plan.experts.fixed));
+  uint64_t caches = 0;
+  for (const Plan::Partition& partition : plan.partitions) {
+    bytes += partition_host_scratch(model, plan, partition);
+    caches += partition.experts.host_cache_bytes;
   }
-  return bytes;
+  // A cache whose budget is too small still needs somewhere to read into.
+  return bytes + caches - std::min(caches, plan.host.experts);
 }
 
 }  // namespace moraine

@@ -11,10 +11,15 @@ OpLimits limits_for(const ModelOutline& model, int chunk, int sequences, int con
 uint64_t header_bytes(const ModelOutline& model);
 
 // What a plan takes besides weights and KV tiers, at its largest step. With no GPU, both are host memory.
-uint64_t device_scratch(const ModelOutline& model, const Plan& plan);
+uint64_t device_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition);
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan);
+
 // What a secondary GPU takes besides its experts, if it holds any.
-uint64_t further_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu);
+uint64_t secondary_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu);
+
+// A memory's budget, with the KV and the scratch that follow from the plan's present sizes.
+Plan::Budget gpu_budget(const ModelOutline& model, const Plan& plan, int place);
+Plan::Budget host_budget(const ModelOutline& model, const Plan& plan);
 
 // The part of host_scratch() that is for a server's clients.
 struct ClientRoom {
@@ -27,7 +32,7 @@ ClientRoom client_room(const Plan& plan);
 // requests have only what they need.
 void give_spare_ram_to_requests(Plan& plan);
 
-// The bytes of experts and of the host's KV tier that are registered with a GPU's driver. Small buffers are within the
+// The bytes of weights and of the host's KV tier that are registered with a GPU's driver. Small buffers are within the
 // driver's reserves.
 uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan);
 

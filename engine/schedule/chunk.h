@@ -48,7 +48,8 @@ struct StepResult {
   ExpertCounts experts;
   bool decoded = false;     // each row was a sequence's newest token, or a draft
   size_t parts = 0;         // of a pass: how many the slice ran
-  bool is_complete = true;  // if not, the pass goes on, and only `experts` and `parts` are set
+  double done = 1;          // of a pass: see PassSlice::Part
+  bool is_complete = true;  // if not, the pass goes on, and only `experts`, `parts` and `done` are set
 };
 
 }  // namespace moraine

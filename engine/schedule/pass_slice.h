@@ -19,7 +19,8 @@ namespace moraine {
 struct SliceRequest {
   size_t first_part = 0;
   size_t most_parts = SIZE_MAX;
-  std::function<bool()> is_interrupted;  // asked after each part; optional
+  std::function<bool()> is_interrupted;     // asked after each part; optional
+  std::function<void(double)> on_progress;  // told Part::done whenever that is asked; optional
 };
 
 class PassSlice {
@@ -28,13 +29,16 @@ class PassSlice {
     int leg;
     int first_row;
     int rows;
+    double done;  // roughly the share of the pass that is done after it
   };
 
-  PassSlice(const ModelShape& shape, int rows, int chunk_rows, const SliceRequest& request);
+  // Those of the request's parts that belong to `layers`, which may be none.
+  PassSlice(const ModelShape& shape, int rows, int chunk_rows, const SliceRequest& request,
+            const LayerRun& layers = {});
 
   std::span<const Part> parts() const { return parts_; }
+  // Whether it has the first part of those layers, and the last.
   bool is_first() const { return is_first_; }
-  // Whether its last part is the pass's.
   bool is_last() const { return is_last_; }
   // What its parts read of the KV cache, in order, and their visits to the experts.
   std::span<const KvRead> reads() const { return reads_; }
@@ -44,7 +48,7 @@ class PassSlice {
  private:
   std::vector<Part> parts_;
   std::vector<KvRead> reads_;
-  bool is_first_;
+  bool is_first_ = false;
   bool is_last_ = false;
   int first_visit_ = 0;
   int end_visit_ = 0;

@@ -29,6 +29,10 @@ struct StepInputs {
     }
   }
 
+  static size_t bytes(const HostTable& table, int rows, int outputs) {
+    return rows == 0 ? 0 : StepInputs(nullptr, table, rows, outputs).carver.used();
+  }
+
   Carver carver;
   uint32_t* step;
   TokenId* tokens;

@@ -26,7 +26,8 @@ std::optional<std::string> sticky_error(Backend& device) {
 }  // namespace
 
 StepLoop::StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Speculator* speculator,
-                   Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits, int queue_limit)
+                   Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits, int queue_limit,
+                   PromptCost prompt_cost)
     : runner_(runner),
       devices_(std::move(devices)),
       kv_(kv),
@@ -35,6 +36,7 @@ StepLoop::StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& k
       profiler_(profiler),
       limits_(limits),
       queue_limit_(queue_limit),
+      meter_(prompt_cost, [start = Clock::now()] { return seconds_since(start); }),
       roster_(kv, limits, [speculator](int slot) {
         if (speculator != nullptr) speculator->forget(slot);
       }) {
@@ -235,7 +237,8 @@ SliceRequest StepLoop::next_slice(std::span<Sequence* const> running, bool other
     return pass_.tokens_of(*sequence) == 0 && left <= limits_.busy_rows;
   };
   const bool is_shared = others_are_ready || std::ranges::any_of(running, will_be_ready);
-  return {pass_.next_part(), is_shared ? 1 : SIZE_MAX, [this] { return is_needed(); }};
+  return {pass_.next_part(), is_shared ? 1 : SIZE_MAX, [this] { return is_needed(); },
+          [this](double done) { meter_.advance(done); }};
 }
 
 bool StepLoop::is_needed() {
@@ -360,6 +363,7 @@ void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> c
                    const std::optional<SliceRequest>& slice) {
   const Clock::time_point start = Clock::now();
   MORAINE_CHECK(chunks.size() == 1 || !kv_.spills(chunks[0].slot), "a sequence that spills shares its step");
+  meter_prompts(stepping, chunks);
   StepResult result;
   try {
     recorder_.on_host(Activity::kLaunch, Span::kNoLayer,
@@ -377,6 +381,7 @@ void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> c
     return blame(stepping, error);
   }
 
+  meter_.advance(result.done);  // Before any token is sent, so that its bar has gone by then.
   turn_.experts = result.experts;
   {
     const std::lock_guard lock(mutex_);
@@ -391,9 +396,20 @@ void StepLoop::run(std::span<Sequence* const> stepping, std::span<const Chunk> c
   });
   pass_.charge(seconds_since(start));
   if (slice) return;
+  if (result.decoded && !lost_) kv_.repay();
   last_step_ = Clock::now() - start;
   turns_.charge(seconds_since(start));
   pacer_.charge(seconds_since(start));
+}
+
+void StepLoop::meter_prompts(std::span<Sequence* const> stepping, std::span<const Chunk> chunks) {
+  std::vector<PrefillMeter::Chunk> prompts;
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    if (chunks[i].drafts > 0) continue;
+    prompts.push_back({stepping[i], chunks[i].first_position, static_cast<int>(chunks[i].tokens.size()),
+                       static_cast<int>(stepping[i]->tokens().size())});
+  }
+  meter_.begin_step(prompts);
 }
 
 // Handles a step that failed, of which nothing was committed. An empty step shows whether any step can still succeed. A
@@ -470,6 +486,9 @@ void StepLoop::take_output(Sequence& sequence, const Output& output) {
 }
 
 void StepLoop::drop_finished() {
+  for (const auto& sequence : roster_.sequences()) {
+    if (sequence->finished()) meter_.forget(sequence.get());
+  }
   pass_.close_if_broken();
   const std::vector<FinishReason> reasons = roster_.drop_finished();
   const std::lock_guard lock(mutex_);
@@ -481,6 +500,7 @@ void StepLoop::publish_counts() {
   counts_.running = roster_.running();
   counts_.queued = static_cast<int>(roster_.sequences().size() + arrivals_.size()) - counts_.running;
   for (const Tier tier : kTiers) counts_.blocks[tier] = kv_.used(tier);
+  counts_.borrowed_blocks = kv_.borrowed();
 }
 
 }  // namespace moraine

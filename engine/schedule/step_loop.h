@@ -6,6 +6,7 @@
 
 #include "engine/profile/profiler.h"
 #include "engine/schedule/pacer.h"
+#include "engine/schedule/prefill_meter.h"
 #include "engine/schedule/prompt_pass.h"
 #include "engine/schedule/roster.h"
 #include "engine/speculate/speculator.h"
@@ -37,6 +38,7 @@ class StepLoop {
     int running = 0;
     int queued = 0;
     ByTier<int> blocks = {};  // in use
+    int borrowed_blocks = 0;  // from the expert cache
     ByTier<uint64_t> hit_tokens = {};
     ExpertCounts experts;
     RequestMeters requests;
@@ -47,13 +49,14 @@ class StepLoop {
   // `devices` are all the back ends that steps use. After a failure, each is checked for a sticky error.
   // `speculator` is null if speculation is off.
   StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Speculator* speculator, Recorder& recorder,
-           Profiler& profiler, const ScheduleLimits& limits, int queue_limit);
+           Profiler& profiler, const ScheduleLimits& limits, int queue_limit, PromptCost prompt_cost);
   // Cancels what is left, and finishes writing the disk tier.
   ~StepLoop();
 
   // Throws QueueFull.
   void submit(std::unique_ptr<Sequence> sequence);
   Counts counts() const;
+  std::vector<PromptProgress> prompts() const { return meter_.prompts(); }
   // See Engine.
   void on_device_lost(std::function<void()> listener);
 
@@ -77,6 +80,7 @@ class StepLoop {
   bool is_needed();
   void run(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
            const std::optional<SliceRequest>& slice);
+  void meter_prompts(std::span<Sequence* const> stepping, std::span<const Chunk> chunks);
   void blame(std::span<Sequence* const> stepping, const std::exception& error);
   std::vector<int> deliver(std::span<Sequence* const> stepping, std::span<const Chunk> chunks,
                            const StepResult& result);
@@ -98,6 +102,7 @@ class StepLoop {
   Profiler& profiler_;
   const ScheduleLimits limits_;
   const int queue_limit_;
+  PrefillMeter meter_;
 
   // Only the step thread uses these.
   Roster roster_;

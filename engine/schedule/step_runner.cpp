@@ -3,89 +3,66 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "core/clock.h"
-#include "core/log.h"
-#include "core/spin.h"
-#include "experts/routed_experts.h"
+#include "core/check.h"
 
 namespace moraine {
 namespace {
-
-size_t input_bytes(const ModelShape& shape, const OpLimits& limits, int rows) {
-  return rows == 0 ? 0 : StepInputs(nullptr, shape.table, rows, limits.sequences).carver.used();
-}
-
-size_t journal_floats(const ModelShape& shape, const OpLimits& limits, const StepRunner::Role& role) {
-  return role.drafts > 0 ? static_cast<size_t>(shape.journal_width) * limits.sequences : 0;
-}
 
 // The place of a chunk's first output among the step's, given the outputs of the chunks before it.
 size_t first_output(const StepShape& shape, int first_row, size_t earlier) {
   return shape.is_decode() ? first_row : earlier;
 }
 
-// Three minutes: well beyond the mailbox's patience, which is all that a graph waits for.
-constexpr std::chrono::seconds kHangTick{10};
-constexpr int kHangTicks = 18;
-
-// Only the end of the process frees the GPU, and the step thread, which waits inside the driver, cannot be unwound. The
-// disk tier survives this exit as it does a kill.
-[[noreturn]] void exit_on_hang() {
-  log::error("the GPU has hung: a step has not finished in {} s. If that happens again, try --set gpu.graphs=off",
-             (kHangTicks * kHangTick).count());
-  std::quick_exit(static_cast<int>(Fault::kInternal));
-}
-
 }  // namespace
 
-StepRunner::Exchange StepRunner::lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits,
-                                                  int rows) {
-  return {carver.take<std::byte>(input_bytes(shape, limits, rows)), carver.take<TokenId>(limits.sequences),
-          carver.take<float>(limits.sequences),
+StepRunner::Results StepRunner::lay_out_results(Carver& carver, const OpLimits& limits) {
+  return {carver.take<TokenId>(limits.sequences), carver.take<float>(limits.sequences),
           carver.take<float>(static_cast<size_t>(limits.sequences) * limits.vocabulary)};
 }
 
-size_t StepRunner::host_exchange_bytes(const ModelShape& shape, const OpLimits& limits) {
+size_t StepRunner::result_bytes(const OpLimits& limits) {
   Carver sizes;
-  lay_out_exchange(sizes, shape, limits, limits.most_rows());
+  lay_out_results(sizes, limits);
   return sizes.used();
 }
 
-size_t StepRunner::host_bytes(const ModelShape& shape, const OpLimits& limits) {
-  return host_exchange_bytes(shape, limits) + AdjustedDraws::host_bytes(limits.vocabulary) +
+size_t StepRunner::mapped_bytes(const ModelShape& shape, const OpLimits& limits, size_t partitions) {
+  Carver sizes;
+  sizes.take<std::byte>(StepInputs::bytes(shape.table, limits.most_rows(), limits.sequences));
+  sizes.take<std::byte>(partitions > 1 ? PartitionRunner::handover_bytes(shape, limits) : 0);
+  return sizes.used() + result_bytes(limits);
+}
+
+size_t StepRunner::host_bytes(const ModelShape& shape, const OpLimits& limits, size_t partitions) {
+  return mapped_bytes(shape, limits, partitions) + AdjustedDraws::host_bytes(limits.vocabulary) +
          TableReader::host_bytes(shape.table, limits.most_rows());
 }
 
 size_t StepRunner::device_bytes(const ModelShape& shape, const OpLimits& limits, const Role& role) {
-  Carver sizes;
-  const StepMemory memory(sizes, shape, limits);
-  sizes.take<float>(journal_floats(shape, limits, role));
-  sizes.take<std::byte>(input_bytes(shape, limits, limits.pass_rows));
-  lay_out_exchange(sizes, shape, limits, limits.rows);
-  return sizes.used();
+  return PartitionRunner::device_bytes(shape, limits, role.drafts > 0) + result_bytes(limits);
 }
 
-StepRunner::StepRunner(Backend& backend, const Model& model, RoutedExperts& experts, KvView& kv, Recorder& recorder,
-                       const OpLimits& limits, const Role& role)
-    : backend_(backend),
+StepRunner::StepRunner(const Model& model, const std::vector<LoadedPartition>& partitions, const OpLimits& limits,
+                       const Role& role)
+    : backend_(partitions.back().backend),
       model_(model),
-      experts_(experts),
-      kv_(kv),
-      recorder_(recorder),
+      recorder_(partitions.back().recorder),
       limits_(limits),
       role_(role),
-      device_memory_(backend.allocate(device_bytes(model.shape(), limits, role))),
-      host_memory_(backend.allocate_mapped(host_exchange_bytes(model.shape(), limits))),
-      device_carver_(device_memory_.get()),
-      memory_(device_carver_, model.shape(), limits) {
-  journal_memory_ = device_carver_.take<float>(journal_floats(model.shape(), limits, role));
-  pass_inputs_ = device_carver_.take<std::byte>(input_bytes(model.shape(), limits, limits.pass_rows));
-  device_ = lay_out_exchange(device_carver_, model.shape(), limits, limits.rows);
+      device_memory_(backend_.allocate(result_bytes(limits))),
+      host_memory_(backend_.allocate_mapped(mapped_bytes(model.shape(), limits, partitions.size()))) {
+  for (const LoadedPartition& partition : partitions)
+    partitions_.emplace_back(partition, model, limits, role.drafts > 0);
+  activations_ = &partitions_.back().activations(/*of_pass=*/false);
+  Carver device(device_memory_.get());
+  device_ = lay_out_results(device, limits);
   Carver host(host_memory_.get());
-  host_ = lay_out_exchange(host, model.shape(), limits, limits.most_rows());
-  adjusted_.emplace(backend, recorder, Rows{device_.logits, limits.sequences, limits.vocabulary}, device_.sampled);
+  inputs_ = host.take<std::byte>(StepInputs::bytes(model.shape().table, limits.most_rows(), limits.sequences));
+  const size_t handover = partitions.size() > 1 ? PartitionRunner::handover_bytes(model.shape(), limits) : 0;
+  handover_ = {host.take<std::byte>(handover), handover};
+  host_ = lay_out_results(host, limits);
+  adjusted_.emplace(backend_, recorder_, Rows{device_.logits, limits.sequences, limits.vocabulary}, device_.sampled);
   if (model.shape().table.tensor != nullptr) table_.emplace(model.shape().table);
-  if (backend.info().kind == DeviceKind::kCuda) hang_guard_.emplace(kHangTick, kHangTicks, exit_on_hang);
 }
 
 // The padded size of a decode batch, so that a few CUDA graphs serve every size. Small batches are exact, since padding
@@ -119,10 +96,6 @@ StepShape StepRunner::shape_of(std::span<const Chunk> chunks) const {
   return shape;
 }
 
-int StepRunner::graph_key(const StepShape& shape, bool settles) const {
-  return shape.graph_key() | static_cast<int>(settles) << 24 | static_cast<int>(role_.is_drafter) << 25;
-}
-
 StepResult StepRunner::run(std::span<const Chunk> chunks) {
   const StepShape shape = shape_of(chunks);
   MORAINE_CHECK(shape.rows <= limits_.rows, "a step of {} rows is no pass", shape.rows);
@@ -135,10 +108,19 @@ StepResult StepRunner::run_slice(std::span<const Chunk> chunks, const SliceReque
   const StepShape shape = shape_of(chunks);
   MORAINE_CHECK(!shape.is_decode() && shape.rows <= limits_.pass_rows, "a step of {} rows cannot be a pass",
                 shape.rows);
-  Slice slice{PassSlice(model_.shape(), shape.rows, limits_.rows, request), request};
-  StepResult result = execute(chunks, shape, &slice);
-  result.parts = slice.parts_run;
-  result.is_complete = slice.completes();
+  std::vector<PartitionRunner::Slice> slices;
+  slices.reserve(partitions_.size());
+  for (const PartitionRunner& runner : partitions_) {
+    slices.push_back(
+        {PassSlice(model_.shape(), shape.rows, limits_.rows, request, runner.partition().layers), request});
+  }
+  StepResult result = execute(chunks, shape, slices);
+  for (const PartitionRunner::Slice& slice : slices) {
+    result.parts += slice.parts_run;
+    if (slice.parts_run > 0) result.done = slice.plan.parts()[slice.parts_run - 1].done;
+  }
+  MORAINE_CHECK(result.parts > 0, "a pass has no part {}", request.first_part);
+  result.is_complete = slices.back().completes();
   if (result.is_complete) add_outputs(chunks, shape, result);
   return result;
 }
@@ -155,31 +137,15 @@ void StepRunner::add_outputs(std::span<const Chunk> chunks, const StepShape& sha
   }
 }
 
-// The step's inputs are sent again, with the rejected rows turned into padding.
 void StepRunner::settle(std::span<const Chunk> chunks, std::span<const int> kept) {
   const StepShape shape = shape_of(chunks);
   if (!shape.verifies_drafts()) return;
-  experts_.keep_rows(kept);
-  if (model_.shape().journal_width == 0) return;
-
-  const StepInputs on_host(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
+  const StepInputs inputs(inputs_, model_.shape().table, shape.rows, shape.outputs);
   for (size_t i = 0; i < chunks.size(); ++i) {
-    int32_t* positions = on_host.positions + i * shape.rows_per_sequence;
+    int32_t* positions = inputs.positions + i * shape.rows_per_sequence;
     std::fill(positions + kept[i], positions + shape.rows_per_sequence, -1);
   }
-  const StepInputs inputs(device_.inputs, model_.shape().table, shape.rows, shape.outputs);
-  const auto enqueue_replay = [&] {
-    backend_.upload(inputs.positions, on_host.positions, sizeof(int32_t) * shape.rows);
-    recorder_.on_device(Activity::kDevice, Span::kNoLayer,
-                        [&] { journals_.at(graph_key(shape)).replay(backend_, batch_of(shape, inputs)); });
-  };
-  const int64_t launched = host_time();
-  const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
-    recorder_.replay(graph_key(shape, /*settles=*/true), enqueue_replay);
-    for (Spin spin; !backend_.idle();) spin.pause();  // It takes less time than waking would.
-  });
-  recorder_.collect(launched, !failure);
-  if (failure) std::rethrow_exception(failure);
+  for (PartitionRunner& runner : partitions_) runner.settle(work_for(chunks, shape, {}), kept);
 }
 
 Rows StepRunner::hidden_states(bool as_residual, int first_row, int count) const {
@@ -214,9 +180,9 @@ void StepRunner::record_all() {
 
 // Returns each chunk's first row.
 std::vector<int> StepRunner::stage(std::span<const Chunk> chunks, const StepShape& shape, bool reads_table) {
-  const StepInputs inputs(host_.inputs, model_.shape().table, shape.rows, shape.outputs);
+  const StepInputs inputs(inputs_, model_.shape().table, shape.rows, shape.outputs);
   const size_t bytes = reads_table ? inputs.carver.used() : inputs.bytes_before_tables;
-  std::memset(host_.inputs, 0, bytes);
+  std::memset(inputs_, 0, bytes);
   std::fill_n(inputs.positions, shape.rows, -1);
   std::fill_n(inputs.output_positions, shape.outputs, -1);
   if (++step_ == 0) ++step_;
@@ -271,88 +237,6 @@ void StepRunner::stage_table_rows(std::span<const Chunk> chunks, std::span<const
   if (next) table_->read_ahead(*next);
 }
 
-void StepRunner::enqueue(const StepShape& shape, Slice* slice) {
-  std::byte* memory = slice != nullptr ? pass_inputs_ : device_.inputs;
-  const StepInputs inputs(memory, model_.shape().table, shape.rows, shape.outputs);
-  const bool has_table = slice != nullptr && !slice->plan.is_first();
-  backend_.upload(memory, host_.inputs, has_table ? inputs.bytes_before_tables : inputs.carver.used());
-  recorder_.on_device(Activity::kDevice, Span::kNoLayer, [&] { compute(shape, inputs, slice); });
-  if (!shape.logits || (slice != nullptr && !slice->completes())) return;
-  backend_.download(host_.sampled, device_.sampled, sizeof(TokenId) * shape.outputs);
-  if (role_.is_drafter) backend_.download(host_.likelihoods, device_.likelihoods, sizeof(float) * shape.outputs);
-}
-
-Batch StepRunner::batch_of(const StepShape& shape, const StepInputs& inputs) const {
-  return {.rows = shape.rows,
-          .step = inputs.step,
-          .positions = inputs.positions,
-          .slots = inputs.slots,
-          .kind = shape.kind,
-          .rows_per_sequence = shape.rows_per_sequence,
-          .segments = segments_};
-}
-
-void StepRunner::compute(const StepShape& shape, const StepInputs& inputs, Slice* slice) {
-  Batch batch = batch_of(shape, inputs);
-  batch.is_tentative = shape.verifies_drafts();
-  Journal* journal = nullptr;
-  if (batch.is_tentative) {
-    const Journal empty(journal_memory_, journal_floats(model_.shape(), limits_, role_));
-    journal = &journals_.insert_or_assign(graph_key(shape), empty).first->second;
-  }
-  const Batch outputs{
-      .rows = shape.outputs, .step = inputs.step, .positions = inputs.output_positions, .slots = inputs.output_slots};
-  const Step step{.backend = backend_,
-                  .experts = experts_,
-                  .kv = kv_,
-                  .recorder = recorder_,
-                  .shape = model_.shape(),
-                  .memory = *activations_,
-                  .batch = batch,
-                  .tokens = inputs.tokens,
-                  .table_rows = inputs.table_rows,
-                  .outputs = shape.is_decode() ? batch : outputs,
-                  .output_tokens = inputs.output_tokens,
-                  .output_rows = shape.is_decode() ? nullptr : inputs.output_rows,
-                  .logits = shape.logits ? device_.logits : nullptr,
-                  .wants_hidden = shape.hidden,
-                  .journal = journal,
-                  .earlier = {earlier_.all, inputs.states, earlier_.results},
-                  .stores_only = shape.stores_only,
-                  .chunk_rows = limits_.rows};
-  slice != nullptr ? run_parts(step, *slice) : model_.forward(step);
-  if (!shape.logits || (slice != nullptr && !slice->completes())) return;
-  const Rows logits{device_.logits, shape.outputs, limits_.vocabulary};
-  backend_.run(ops::Sample{device_.sampled, logits, inputs.draws});
-  if (role_.is_drafter) backend_.run(ops::Likelihood{device_.likelihoods, logits, device_.sampled});
-}
-
-void StepRunner::run_parts(const Step& step, Slice& slice) {
-  for (const PassSlice::Part& part : slice.plan.parts()) {
-    if (slice.parts_run > 0 && slice.request.is_interrupted) {
-      backend_.synchronize();  // What is queued cannot be taken back. Uploads go on meanwhile.
-      if (slice.request.is_interrupted()) return;
-    }
-    model_.run_leg(StepPart(step, part.first_row, part.rows), part.leg);
-    ++slice.parts_run;
-  }
-}
-
-// Only CUDA graphs are watched. An eager step may rightly take as long as the CPU and the disk do.
-void StepRunner::watch_for_hang(bool watched) {
-  if (hang_guard_) hang_guard_->watch(watched);
-}
-
-void StepRunner::launch(const StepShape& shape, bool has_sequences, Slice* slice) {
-  const bool experts_answer_in_time = !has_sequences || experts_.may_replay();
-  if (!shape.is_decode() || !kv_.may_replay() || !experts_answer_in_time) return enqueue(shape, slice);
-  watch_for_hang(true);
-  recorder_.replay(graph_key(shape) | static_cast<int>(kv_.shares()) << 26, [&] {
-    watch_for_hang(backend_.recording());  // A back end that records nothing runs the step in here.
-    enqueue(shape);
-  });
-}
-
 // Queues the copies of the logits and hidden states that chunks want on the host.
 void StepRunner::download_results(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result) {
   const auto download = [&](float* host, const float* device, size_t values) {
@@ -387,16 +271,12 @@ void StepRunner::draw_adjusted(std::span<const Chunk> chunks, const StepShape& s
   backend_.download(host_.sampled, device_.sampled, sizeof(TokenId) * shape.outputs);
 }
 
-ExpertStep StepRunner::expert_step(std::span<const Chunk> chunks, const StepShape& shape, const Slice* slice) const {
+ExpertStep StepRunner::expert_step(std::span<const Chunk> chunks, const StepShape& shape) const {
   ExpertStep step{.number = step_,
                   .decodes = shape.is_decode(),
                   .rehearses = shape.rehearses,
                   .rows = shape.rows,
                   .rows_per_sequence = std::max(shape.rows_per_sequence, 1)};
-  if (slice != nullptr) {
-    step.first_visit = slice->plan.first_visit();
-    step.end_visit = slice->plan.end_visit();
-  }
   for (const Chunk& chunk : chunks) {
     const auto tokens = static_cast<int>(chunk.tokens.size());
     step.tokens += tokens;
@@ -407,61 +287,92 @@ ExpertStep StepRunner::expert_step(std::span<const Chunk> chunks, const StepShap
   return step;
 }
 
-StepResult StepRunner::execute(std::span<const Chunk> chunks, const StepShape& shape, Slice* slice) {
-  activations_ = slice != nullptr ? &memory_.of_pass : &memory_.of_steps;
-  StepResult result{.first_rows = stage(chunks, shape, slice == nullptr || slice->plan.is_first()),
-                    .decoded = shape.is_decode()};
+PartitionRunner::Work StepRunner::work_for(std::span<const Chunk> chunks, const StepShape& shape,
+                                           std::span<const KvView::Sequence> sequences) const {
+  const bool has_decoded_rows = std::ranges::any_of(chunks, &Chunk::decodes);
+  return {.shape = shape,
+          .graph_key = (shape.is_decode() ? shape.graph_key() : 0) | static_cast<int>(role_.is_drafter) << 24,
+          .inputs = inputs_,
+          .segments = segments_,
+          .sequences = sequences,
+          .decoding = shape.is_decode()  ? Decoding::kAllRows
+                      : has_decoded_rows ? Decoding::kSomeRows
+                                         : Decoding::kNoRows,
+          .experts = expert_step(chunks, shape),
+          .earlier = earlier_,
+          .logits = device_.logits};
+}
+
+// What the primary device does after the model's last layer.
+PartitionRunner::Ending StepRunner::ending_for(std::span<const Chunk> chunks, const StepShape& shape,
+                                               StepResult& result) {
+  PartitionRunner::Ending ending{.after_launch = [=, this, &result] { download_results(chunks, shape, result); },
+                                 .after_uploads = [=, this, &result] { draw_adjusted(chunks, shape, result); }};
+  if (!shape.logits) return ending;
+  const Rows logits{device_.logits, shape.outputs, limits_.vocabulary};
+  ending.sample = [this, logits](const StepInputs& inputs) {
+    backend_.run(ops::Sample{device_.sampled, logits, inputs.draws});
+    if (role_.is_drafter) backend_.run(ops::Likelihood{device_.likelihoods, logits, device_.sampled});
+  };
+  ending.download_tokens = [this, logits] {
+    backend_.download(host_.sampled, device_.sampled, sizeof(TokenId) * logits.count);
+    if (role_.is_drafter) backend_.download(host_.likelihoods, device_.likelihoods, sizeof(float) * logits.count);
+  };
+  return ending;
+}
+
+// Runs partition `index`, with the hand-overs before and after it.
+void StepRunner::run_partition(size_t index, const PartitionRunner::Work& work, const PartitionRunner::Ending& ending,
+                               PartitionRunner::Slice* slice, ExpertCounts& counts) {
+  PartitionRunner& runner = partitions_[index];
+  const LoadedPartition& partition = runner.partition();
+  const int rows = work.shape.rows;
+  if (partition.bind_weights) partition.bind_weights();
+  if (index > 0 && slice == nullptr) runner.receive(handover_.data(), rows);
+  if (index > 0 && slice != nullptr && slice->plan.is_first()) {
+    runner.take_pass_from(partitions_[index - 1], handover_, rows);
+  }
+  PartitionRunner::Ending hands_over;
+  if (slice == nullptr) hands_over.after_launch = [&] { runner.send(handover_.data(), rows); };
+  ExpertCounts own = runner.run(work, index + 1 == partitions_.size() ? ending : hands_over, slice);
+
+  const std::vector<uint64_t> hits = std::exchange(own.gpu_hits, {});
+  for (size_t gpu = 0; gpu < hits.size(); ++gpu) {
+    own.gpu_hits.resize(std::max<size_t>(own.gpu_hits.size(), partition.gpus[gpu] + 1));
+    own.gpu_hits[partition.gpus[gpu]] = hits[gpu];
+  }
+  counts += own;
+}
+
+StepResult StepRunner::execute(std::span<const Chunk> chunks, const StepShape& shape,
+                               std::span<PartitionRunner::Slice> slices) {
+  activations_ = &partitions_.back().activations(/*of_pass=*/!slices.empty());
+  const bool reads_table =
+      slices.empty() || std::ranges::any_of(slices, [](const auto& slice) { return slice.plan.is_first(); });
+  StepResult result{.first_rows = stage(chunks, shape, reads_table), .decoded = shape.is_decode()};
   std::vector<KvView::Sequence> sequences;
   sequences.reserve(chunks.size());
   for (const Chunk& chunk : chunks) {
     sequences.push_back({chunk.slot, chunk.blocks, chunk.first_position, static_cast<int>(chunk.tokens.size())});
   }
 
-  const bool has_decoded_rows = std::ranges::any_of(chunks, &Chunk::decodes);
-  backend_.announce(shape.is_decode()  ? Decoding::kAllRows
-                    : has_decoded_rows ? Decoding::kSomeRows
-                                       : Decoding::kNoRows);
-  const int64_t launched = host_time();
-  // However the step fails, the device drains while the mailbox is still being answered.
-  const std::exception_ptr failure = run_and_synchronize(backend_, [&] {
-    kv_.begin({sequences, shape.kind, shape.rows, step_, slice != nullptr ? slice->plan.reads() : kv_.usual_reads()});
-    if (shape.stores_only) return enqueue(shape);
-    experts_.begin_step(expert_step(chunks, shape, slice));
-    launch(shape, !chunks.empty(), slice);
-    const bool has_results = slice == nullptr || slice->completes();
-    if (has_results) download_results(chunks, shape, result);
-    experts_.launched();
-    if (has_results) draw_adjusted(chunks, shape, result);
-    // With nothing for the CPU to compute, a core is free to poll, and waking would cost a fast GPU a few percent.
-    const bool polls = shape.is_decode() && !experts_.host_mode() && !kv_.shares();
-    for (Spin spin; polls && !backend_.idle();) spin.pause();
-  });
-  watch_for_hang(false);
-  const std::exception_ptr wrong_attention = first_failure({[&] { kv_.end(!failure); }});
-  const std::exception_ptr wrong_experts = first_failure({[&] {
-    if (!shape.stores_only) result.experts = experts_.end_step(!failure && !wrong_attention);
-  }});
-  const std::exception_ptr wrong = wrong_experts ? wrong_experts : wrong_attention;
-  recorder_.collect(launched, !failure && !wrong);
-  if (failure || wrong) std::rethrow_exception(wrong ? wrong : failure);
+  const PartitionRunner::Work work = work_for(chunks, shape, sequences);
+  const PartitionRunner::Ending ending = ending_for(chunks, shape, result);
+  const auto run_all = [&] {
+    for (size_t index = 0; index < partitions_.size(); ++index) {
+      PartitionRunner::Slice* slice = slices.empty() ? nullptr : &slices[index];
+      if (slice != nullptr && slice->plan.parts().empty()) continue;
+      if (pretended_tokens_ > 0) partitions_[index].partition().kv.pretend(pretended_tokens_);
+      run_partition(index, work, ending, slice, result.experts);
+      if (slice != nullptr && !slice->is_done()) return;
+    }
+  };
+  const std::exception_ptr failure = first_failure({run_all});
+  pretended_tokens_ = 0;
+  // Between steps the weights are the primary device's, for scores and for the drafter.
+  if (const LoadedPartition& primary = partitions_.back().partition(); primary.bind_weights) primary.bind_weights();
+  if (failure) std::rethrow_exception(failure);
   return result;
-}
-
-// The copies overwrite the step's own device memory, since nothing in it outlives a step.
-double StepRunner::measure_link() {
-  constexpr size_t kPiece = size_t{32} << 20;
-  const size_t bytes = std::min(kPiece, device_bytes(model_.shape(), limits_, role_));
-  const Buffer source = backend_.allocate_mapped(bytes);
-  std::memset(source.get(), 0, bytes);  // Untouched pages would all be one page, read from the cache.
-  double best = 0;
-  for (int pass = 0; pass < 3; ++pass) {
-    constexpr int kCopies = 4;
-    const auto start = Clock::now();
-    for (int copy = 0; copy < kCopies; ++copy) backend_.upload(device_memory_.get(), source.get(), bytes);
-    backend_.synchronize();
-    best = std::max(best, static_cast<double>(kCopies * bytes) / seconds_since(start));
-  }
-  return best;
 }
 
 }  // namespace moraine

@@ -1,29 +1,19 @@
 #pragma once
 
-#include <map>
+#include <deque>
 #include <optional>
 
-#include "core/carver.h"
-#include "engine/models/journal.h"
 #include "engine/schedule/adjusted_draws.h"
 #include "engine/schedule/chunk.h"
-#include "engine/schedule/hang_guard.h"
-#include "engine/schedule/pass_slice.h"
-#include "engine/schedule/step_inputs.h"
-#include "engine/schedule/step_memory.h"
-#include "engine/schedule/step_shape.h"
+#include "engine/schedule/partition_runner.h"
 #include "engine/schedule/table_reader.h"
-#include "tiers/kv_view.h"
 
 namespace moraine {
 
-struct ExpertStep;
-
-// Carries out steps on the primary device, on the step thread.
+// Carries out steps, on the step thread.
 //
-// A step's tokens, positions and draws go to the device in one copy. The model's forward pass and the sampling follow
-// on the same queue, and the sampled tokens come back in one copy. A decode step is replayed as a CUDA graph, unless it
-// stages KV blocks or must wait long for the host's experts. A prefill step is launched eagerly.
+// A step's tokens, positions and draws go to each partition's device in one copy. The model's forward pass follows, and
+// on the primary device the sampling, and the sampled tokens come back in one copy.
 // A step that verifies drafts is a decode step in which every sequence has as many rows as the one with most.
 class StepRunner {
  public:
@@ -33,11 +23,12 @@ class StepRunner {
     bool is_drafter = false;  // it shares the back end with the trunk's runner, and its outputs have likelihoods
   };
 
+  // On the primary device. Any other takes PartitionRunner::device_bytes().
   static size_t device_bytes(const ModelShape& shape, const OpLimits& limits, const Role& role);
-  static size_t host_bytes(const ModelShape& shape, const OpLimits& limits);
+  static size_t host_bytes(const ModelShape& shape, const OpLimits& limits, size_t partitions = 1);
 
-  StepRunner(Backend& backend, const Model& model, RoutedExperts& experts, KvView& kv, Recorder& recorder,
-             const OpLimits& limits, const Role& role);
+  StepRunner(const Model& model, const std::vector<LoadedPartition>& partitions, const OpLimits& limits,
+             const Role& role);
 
   int vocabulary() const { return limits_.vocabulary; }
   // For an MTP block, before any step. See EarlierStates.
@@ -80,72 +71,63 @@ class StepRunner {
 
   // Runs a step that changes nothing, but whose attention takes what it would over `tokens` tokens in the primary tier.
   void probe_attention(int tokens) {
-    kv_.pretend(tokens);
+    pretended_tokens_ = tokens;
     execute({}, StepShape::decode({.sequences = 1, .logits = false}));
   }
 
-  // Measures PCIe: the bytes a second of a copy from pinned host memory to the device.
-  double measure_link();
+  // See PartitionRunner. Without an index, it is the primary device's.
+  double measure_link(std::optional<size_t> partition = {}) {
+    return partitions_[partition.value_or(partitions_.size() - 1)].measure_link();
+  }
 
  private:
-  // What a step of a pass has besides its shape.
-  struct Slice {
-    PassSlice plan;
-    const SliceRequest& request;
-    size_t parts_run = 0;
-
-    bool completes() const { return plan.is_last() && parts_run == plan.parts().size(); }
+  // What comes back from the primary device; each side has one.
+  struct Results {
+    TokenId* sampled;
+    float* likelihoods;
+    float* logits;
   };
+
+  static Results lay_out_results(Carver& carver, const OpLimits& limits);
+  static size_t result_bytes(const OpLimits& limits);
+  static size_t mapped_bytes(const ModelShape& shape, const OpLimits& limits, size_t partitions);
 
   int bucket(int sequences) const;
   StepShape shape_of(std::span<const Chunk> chunks) const;
-  int graph_key(const StepShape& shape, bool settles = false) const;
-  Batch batch_of(const StepShape& shape, const StepInputs& inputs) const;
   std::vector<int> stage(std::span<const Chunk> chunks, const StepShape& shape, bool reads_table);
   void stage_table_rows(std::span<const Chunk> chunks, std::span<const int> first_rows, const StepInputs& inputs);
-  void enqueue(const StepShape& shape, Slice* slice = nullptr);
-  void compute(const StepShape& shape, const StepInputs& inputs, Slice* slice);
-  void run_parts(const Step& step, Slice& slice);
-  void launch(const StepShape& shape, bool has_sequences, Slice* slice);
   void download_results(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result);
   void draw_adjusted(std::span<const Chunk> chunks, const StepShape& shape, const StepResult& result);
-  void watch_for_hang(bool watched);
-  ExpertStep expert_step(std::span<const Chunk> chunks, const StepShape& shape, const Slice* slice) const;
-  StepResult execute(std::span<const Chunk> chunks, const StepShape& shape, Slice* slice = nullptr);
+  ExpertStep expert_step(std::span<const Chunk> chunks, const StepShape& shape) const;
+  PartitionRunner::Work work_for(std::span<const Chunk> chunks, const StepShape& shape,
+                                 std::span<const KvView::Sequence> sequences) const;
+  PartitionRunner::Ending ending_for(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result);
+  void run_partition(size_t index, const PartitionRunner::Work& work, const PartitionRunner::Ending& ending,
+                     PartitionRunner::Slice* slice, ExpertCounts& counts);
+  // For a pass, `slices` has one for each partition.
+  StepResult execute(std::span<const Chunk> chunks, const StepShape& shape,
+                     std::span<PartitionRunner::Slice> slices = {});
   void add_outputs(std::span<const Chunk> chunks, const StepShape& shape, StepResult& result) const;
 
-  Backend& backend_;
+  Backend& backend_;  // the primary device
   const Model& model_;
-  RoutedExperts& experts_;
-  KvView& kv_;
   Recorder& recorder_;
   OpLimits limits_;
   Role role_;
   Buffer device_memory_;
   Buffer host_memory_;
-  Carver device_carver_;
-  StepMemory memory_;
-  const Activations* activations_ = &memory_.of_steps;  // of the last step
-  // What passes between host and device; each side has one.
-  struct Exchange {
-    std::byte* inputs;
-    TokenId* sampled;
-    float* likelihoods;
-    float* logits;
-  };
-  static Exchange lay_out_exchange(Carver& carver, const ModelShape& shape, const OpLimits& limits, int rows);
-  static size_t host_exchange_bytes(const ModelShape& shape, const OpLimits& limits);
-  Exchange device_{};
-  Exchange host_{};
-  std::byte* pass_inputs_ = nullptr;  // on the device, where they outlast other steps
+  std::deque<PartitionRunner> partitions_;
+  const Activations* activations_ = nullptr;  // the primary device's, of the last step
+  Results device_{};
+  Results host_{};
+  std::byte* inputs_ = nullptr;  // on the host
+  std::span<std::byte> handover_;
   std::optional<AdjustedDraws> adjusted_;
-  float* journal_memory_ = nullptr;
-  std::map<int, Journal> journals_;  // by graph key
   EarlierStates earlier_;
   std::optional<TableReader> table_;
   std::vector<Segment> segments_;
-  uint32_t step_ = 0;                    // numbers the steps for the experts' mailbox; a step is never 0
-  std::optional<HangGuard> hang_guard_;  // on CUDA
+  uint32_t step_ = 0;         // numbers the steps for the mailboxes; a step is never 0
+  int pretended_tokens_ = 0;  // see probe_attention()
 };
 
 }  // namespace moraine

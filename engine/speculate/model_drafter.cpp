@@ -37,7 +37,8 @@ Buffer allocate_any(Backend& backend, size_t bytes) { return bytes > 0 ? backend
 
 size_t ModelDrafter::device_bytes(const ModelShape& shape, const DrafterSizes& sizes) {
   return StepRunner::device_bytes(shape, sizes.limits, role_of(sizes)) + sizes.kv.vram_blocks * sizes.format.bytes() +
-         sizes.kv.device_scratch(sizes.format) + states_bytes(shape, sizes) + saved_bytes(shape, sizes);
+         sizes.kv.device_scratch(sizes.format, KvPortion(sizes.format)) + states_bytes(shape, sizes) +
+         saved_bytes(shape, sizes);
 }
 
 size_t ModelDrafter::host_bytes(const ModelShape& shape, const DrafterSizes& sizes) {
@@ -55,11 +56,11 @@ ModelDrafter::ModelDrafter(ModelFile& file, const DrafterSizes& sizes, Backend& 
       backend_(backend),
       trunk_(trunk),
       recorder_(backend, shape_.layers, sizes.limits),
-      memory_(backend, sizes.format, sizes.kv),
-      view_(backend, sizes.format, sizes.kv, memory_, no_disk_, recorder_),
+      memory_(sizes.format, sizes.kv, backend),
+      view_(memory_.devices().front(), sizes.kv, no_disk_, recorder_),
       experts_(RoutedExperts::reserve(file.weights.expert_layers(), sizes.experts,
                                       {backend, {}, team, kernels, recorder_}, sizes.limits, {})),
-      runner_(backend, *file.model, *experts_, view_, recorder_, sizes.limits, role_of(sizes)),
+      runner_(*file.model, {{backend, shape_.all_layers(), *experts_, view_, recorder_}}, sizes.limits, role_of(sizes)),
       states_(allocate_any(backend, states_bytes(shape_, sizes))),
       saved_(allocate_any(backend, saved_bytes(shape_, sizes))),
       lanes_(sizes.kv.slots) {
@@ -74,7 +75,7 @@ void ModelDrafter::load() {
   const uint64_t bytes =
       file_.weights.dense_bytes() + RoutedExperts::load_bytes(file_.weights.expert_layers(), sizes_.experts);
   const LoadProgress progress("loading the drafter", bytes);
-  dense_ = file_.weights.load(backend_);
+  dense_.emplace(file_.weights, backend_);
   experts_->load(nullptr);
   for (const Gguf& shard : file_.files.shards()) check_unchanged(*shard.file);
 }

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "engine/models/dense_memory.h"
 #include "engine/models/model_file.h"
 #include "engine/schedule/step_runner.h"
 #include "engine/speculate/drafter.h"
@@ -85,7 +86,7 @@ class ModelDrafter final : public Drafter {
   StepRunner runner_;
   Buffer states_;  // for an MTP block: each lane's pending hidden states, and then the block's own last results
   Buffer saved_;   // for a recurrent model: each lane's state as it was before its guesses
-  Buffer dense_;
+  std::optional<DenseMemory> dense_;
   std::vector<Lane> lanes_;
   uint64_t departures_ = 0;
 };

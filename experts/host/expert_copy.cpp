@@ -151,7 +151,10 @@ uint64_t ExpertCopy::bytes_for(std::span<const ExpertLayer> layers, std::span<co
 }
 
 ExpertCopy::ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology, OmittedExperts omitted)
-    : omitted_(std::move(omitted)), bytes_(room_for(list_runs(layers, omitted_))), memory_(allocate_pages(bytes_)) {
+    : first_block_(layers.front().block),
+      omitted_(std::move(omitted)),
+      bytes_(room_for(list_runs(layers, omitted_))),
+      memory_(allocate_pages(bytes_)) {
   std::vector<CopiedRun> runs = list_runs(layers, omitted_);
   std::map<std::pair<const GgufTensor*, uint64_t>, const std::byte*> places;  // by tensor and offset within it
   std::vector<Piece> pieces;

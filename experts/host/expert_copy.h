@@ -23,11 +23,16 @@ class ExpertCopy {
   ExpertCopy(std::span<const ExpertLayer> layers, const cpu::Topology* topology, OmittedExperts omitted = {});
 
   std::span<std::byte> memory() const { return {memory_.get(), bytes_}; }
+  // Whether it is of these layers of its model.
+  bool has_layers(std::span<const ExpertLayer> layers) const {
+    return layers.size() == addresses_.size() && layers.front().block == first_block_;
+  }
   const OmittedExperts& omitted() const { return omitted_; }
   // Null for an omitted expert.
   const AddressTables& addresses() const { return addresses_; }
 
  private:
+  int first_block_;
   OmittedExperts omitted_;
   uint64_t bytes_;
   Buffer memory_;

@@ -93,7 +93,9 @@ void CachePolicy::collect_offers(int layer, float least_lead, std::vector<Offer>
   const State& state = layers_[layer];
   const std::span<const int> movable = std::span(state.occupants).subspan(state.fixed);
   if (movable.empty()) return;
-  const auto score = [&](int expert) { return expert == kEmpty ? -INFINITY : state.scores[expert]; };
+  const auto score = [&](int expert) {
+    return expert == kEmpty ? -INFINITY : expert == kLent ? INFINITY : state.scores[expert];
+  };
   const float coldest = score(std::ranges::min(movable, {}, score));
   std::vector<int> wanted;
   for (int expert = 0; expert < std::ssize(state.scores); ++expert) {
@@ -137,11 +139,19 @@ void CachePolicy::abandon(const Move& move) {
   layers_[move.layer].occupants[move.slot] = kEmpty;
 }
 
+int CachePolicy::lend(int layer, int slot) {
+  State& state = layers_[layer];
+  MORAINE_CHECK(slot >= state.fixed, "slot {} of layer {} holds an expert that the host lacks", slot, layer);
+  const int expert = std::exchange(state.occupants[slot], kLent);
+  if (expert >= 0) state.cached[expert] = 0;
+  return expert;
+}
+
 void CachePolicy::check_invariants() const {
   for (const State& state : layers_) {
     std::vector<int> slots_held(state.cached.size());
     for (const int expert : state.occupants) {
-      if (expert != kEmpty) ++slots_held.at(expert);
+      if (expert >= 0) ++slots_held.at(expert);
     }
     for (size_t expert = 0; expert < slots_held.size(); ++expert) {
       MORAINE_CHECK(slots_held[expert] == state.cached[expert], "expert {} holds {} slots", expert, slots_held[expert]);

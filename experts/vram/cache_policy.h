@@ -19,6 +19,7 @@ class CachePolicy {
  public:
   static constexpr float kFading = 1.0F / 12;  // halvings a token
   static constexpr int kEmpty = -1;
+  static constexpr int kLent = -2;  // the slot's memory has another use for now
 
   struct Layer {
     int experts;
@@ -36,7 +37,7 @@ class CachePolicy {
   // The slots start with the most popular experts, the first slots with the very most. `past` may be empty.
   CachePolicy(const std::vector<Layer>& layers, int experts_per_token, Popularity past);
 
-  // The expert in each of the layer's slots, or kEmpty.
+  // The expert in each of the layer's slots, or kEmpty or kLent.
   std::span<const int> occupants(int layer) const { return layers_[layer].occupants; }
   const Popularity& popularity() const { return popularity_; }
 
@@ -50,6 +51,11 @@ class CachePolicy {
   std::vector<Move> choose(uint64_t budget);
   // The move failed, and has left its slot empty.
   void abandon(const Move& move);
+
+  // Takes a slot out of use, and returns what it held.
+  int lend(int layer, int slot);
+  // A lent slot is back, and empty.
+  void take_back(int layer, int slot) { layers_[layer].occupants[slot] = kEmpty; }
 
   // No expert has two slots, and the cached experts are exactly the slots' occupants.
   void check_invariants() const;

@@ -45,7 +45,8 @@ ExpertCache::ExpertCache(std::span<const ExpertLayer> layers, const std::vector<
       device_memory_(gpus.front().backend->allocate(home_bytes(layers))),
       homes_(reinterpret_cast<int32_t*>(host_memory_.get())),
       numbers_(homes_ + count_experts(layers)),
-      device_homes_(reinterpret_cast<int32_t*>(device_memory_.get())) {
+      device_homes_(reinterpret_cast<int32_t*>(device_memory_.get())),
+      lent_slots_(layers.size()) {
   std::fill(homes_, numbers_, ExpertDispatch::kHost);
   std::iota(numbers_, numbers_ + Routes::kMaxExperts, 0);
   for (int l = 0, first = 0; l < std::ssize(layers); first += layers[l++].shape.count) {
@@ -109,6 +110,7 @@ void ExpertCache::set_home(int layer, int expert, Home home) {
   where_[layer][expert] = home;
   homes_[first_expert_[layer] + expert] = table_entry(home);
   stale_ = true;
+  is_addressed_ = false;
 }
 
 void ExpertCache::begin_step(std::optional<uint64_t> budget) {
@@ -138,7 +140,7 @@ std::span<std::byte> ExpertCache::lend(uint64_t least, uint64_t wanted, uint64_t
   for (; first > 0 && fixed_.empty() && bytes < wanted; --first) {
     const ExpertLayer& layer = layers_[first - 1];
     const uint64_t more = gpu.counts[first - 1] * layer.expert_bytes();
-    if (bytes + more > most || gpu.counts[first - 1] == layer.shape.count) break;
+    if (bytes + more > most || gpu.counts[first - 1] == layer.shape.count || lent_slots_[first - 1] > 0) break;
     bytes += more;
   }
   if (bytes < least || bytes == 0) return {};
@@ -154,6 +156,49 @@ std::span<std::byte> ExpertCache::lend(uint64_t least, uint64_t wanted, uint64_t
   state_ = Moves::kChosen;
   gpu.backend->upload(device_homes_, homes_, sizeof(int32_t) * (numbers_ - homes_));
   return {gpu.slots.slots(first).starts[0], bytes};
+}
+
+std::vector<std::byte*> ExpertCache::offer_loans(int count, uint64_t block_bytes) {
+  const Holder& gpu = gpus_.front();
+  loans_ = order_loans(layers_, gpu.counts, fixed_, block_bytes, count);
+  adapts_ |= count > 0;
+  std::vector<std::byte*> blocks;
+  blocks.reserve(loans_.size());
+  for (const SlotLoan& loan : loans_) {
+    std::byte* end = gpu.slots.slots(loan.layer).matrix(gpu.counts[loan.layer], 0);
+    blocks.push_back(end - reinterpret_cast<uintptr_t>(end) % SlotLoan::kAlignment - loan.number * block_bytes);
+  }
+  return blocks;
+}
+
+void ExpertCache::set_loans(int count) {
+  MORAINE_CHECK(count <= std::ssize(loans_), "the KV cache borrows {} blocks of {}", count, loans_.size());
+  if (count == loans_out_) return;
+  finish_moves();  // An upload may be on its way to a slot that is about to be lent.
+  for (; loans_out_ < count; ++loans_out_) set_lent_slots(loans_[loans_out_].layer, loans_[loans_out_].slots);
+  if (count == loans_out_) return;
+
+  std::vector<int> lent(layers_.size());
+  for (const SlotLoan& loan : std::span(loans_).first(count)) lent[loan.layer] = loan.slots;
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) set_lent_slots(layer, lent[layer]);
+  loans_out_ = count;
+  stale_ = true;  // So the next uploads follow the main queue, which may still be wiping a private block.
+}
+
+void ExpertCache::set_lent_slots(int layer, int count) {
+  const int slots = gpus_.front().counts[layer];
+  int& lent = lent_slots_[layer];
+  for (; lent < count; ++lent) {
+    if (const int expert = policy_.lend(layer, slots - 1 - lent); expert >= 0) set_home(layer, expert, {});
+  }
+  for (; lent > count; --lent) policy_.take_back(layer, slots - lent);
+}
+
+bool ExpertCache::is_whole() {
+  if (is_addressed_) return true;
+  if (loans_out_ > 0 || std::any_of(homes_, numbers_, [](int32_t home) { return home < 0; })) return false;
+  for (int l = 0; l < std::ssize(layers_); ++l) gpus_.front().slots.address_by_expert(l, policy_.occupants(l));
+  return is_addressed_ = true;
 }
 
 uint64_t ExpertCache::bytes_to_send() const {
@@ -225,7 +270,7 @@ void ExpertCache::check_invariants() const {
     std::vector<Home> expected(where_[layer].size());
     const std::span<const int> occupants = policy_.occupants(layer);
     for (int slot = 0; slot < std::ssize(occupants); ++slot) {
-      if (occupants[slot] != CachePolicy::kEmpty) expected[occupants[slot]] = locate(layer, slot);
+      if (occupants[slot] >= 0) expected[occupants[slot]] = locate(layer, slot);
     }
     for (const CachePolicy::Move& move : moves_) {
       if (move.layer == layer) expected[move.expert] = {};

@@ -6,6 +6,7 @@
 #include "experts/vram/cache_policy.h"
 #include "experts/vram/expert_sender.h"
 #include "experts/vram/gpu_slots.h"
+#include "experts/vram/slot_loans.h"
 
 namespace moraine {
 
@@ -43,7 +44,7 @@ class ExpertCache {
 
   const GpuSlots& slots(int gpu) const { return gpus_[gpu].slots; }
   ExpertSender& sender() { return *gpus_.front().sender; }
-  // Whether any layer has both slots and experts without one.
+  // Whether any layer has both slots and experts without one, or may come to.
   bool adapts() const { return adapts_; }
   CachePolicy& policy() { return policy_; }
 
@@ -61,6 +62,12 @@ class ExpertCache {
   // this step. It takes whole layers until it has `wanted` bytes, and nothing unless that gives from `least` to `most`.
   // send() brings their experts back, once the side queue has been told to follow the memory's last use.
   std::span<std::byte> lend(uint64_t least, uint64_t wanted, uint64_t most);
+  // Before any step: allows `count` loans to the KV cache, and returns their addresses. See slot_loans.h.
+  std::vector<std::byte*> offer_loans(int count, uint64_t block_bytes);
+  // Between steps: from now on the first `count` loans are out. Slots that come back are filled as decoding goes on.
+  void set_loans(int count);
+  // After begin_step(): whether the primary GPU has every expert. If so, slots(0).table() addresses them by expert.
+  bool is_whole();
   // The bytes that send() will upload to the primary GPU.
   uint64_t bytes_to_send() const;
   // Starts the uploads, once the step has been launched. Returns how many experts it sent.
@@ -84,6 +91,7 @@ class ExpertCache {
   Home locate(int layer, int slot) const;
   static int32_t table_entry(Home home);
   void set_home(int layer, int expert, Home home);
+  void set_lent_slots(int layer, int count);
   void finish_moves();
   void remember();
 
@@ -103,6 +111,10 @@ class ExpertCache {
   int32_t* device_homes_ = nullptr;
   bool stale_ = true;  // device_homes_ must be uploaded
 
+  bool is_addressed_ = false;  // see is_whole()
+  std::vector<SlotLoan> loans_;
+  int loans_out_ = 0;
+  std::vector<int> lent_slots_;  // by layer: how many of the primary GPU's last slots the KV cache has
   std::vector<CachePolicy::Move> moves_;
   enum class Moves { kChosen, kSending, kSent } state_ = Moves::kSent;
   std::optional<Clock::time_point> unsaved_since_;

@@ -59,12 +59,15 @@ void ExpertSender::send_through_ring(int layer, std::span<const int> experts, co
     side_->synchronize();
     used_ = 0;
   }
-  const ExpertSlots batch = lay_out_slots(layers_[layer], count, &ring_[used_]);
+  // The batch is laid out as its slots are, so that it goes in one copy, or in one for each part.
+  ExpertSlots batch = lay_out_slots(layers_[layer], slots.pitch > 0 ? 1 : count, &ring_[used_]);
+  batch.pitch = slots.pitch;
   used_ += bytes;
   std::vector<HostStore::Copy> copies(count);
   for (int i = 0; i < count; ++i)
     copies[i] = {experts[i], {batch.matrix(i, 0), batch.matrix(i, 1), batch.matrix(i, 2)}};
   store_->copy_out(layer, copies, threads);
+  if (slots.pitch > 0) return side_->upload(slots.matrix(first_slot, 0), batch.starts[0], bytes);
   for (int part = 0; part < 3; ++part) {
     if (slots.bytes[part] == 0) continue;
     side_->upload(slots.matrix(first_slot, part), batch.starts[part], batch.matrix(count, part) - batch.starts[part]);

@@ -61,7 +61,9 @@ GpuSlots::GpuSlots(std::span<const ExpertLayer> layers, std::span<const int> cou
     : layers_(layers), backend_(&backend), memory_(backend.allocate(table_bytes(layers) + slot_bytes(layers, counts))) {
   Carver carver(memory_.get(), ExpertSlots::kAlignment);
   for (size_t l = 0; l < layers.size(); ++l) {
-    slots_.push_back(lay_out_slots(layers[l], counts[l], carver.take<std::byte>(counts[l] * layers[l].expert_bytes())));
+    const uint64_t expert = layers[l].expert_bytes();
+    slots_.push_back(lay_out_slots(layers[l], 1, carver.take<std::byte>(counts[l] * expert)));
+    slots_.back().pitch = expert;
   }
   for (size_t l = 0; l < layers.size(); ++l) {
     const int count = counts[l];
@@ -77,6 +79,14 @@ GpuSlots::GpuSlots(std::span<const ExpertLayer> layers, std::span<const int> cou
     tables_[l].addresses = on_device;
     tables_[l].count = count;
   }
+}
+
+void GpuSlots::address_by_expert(int layer, std::span<const int> occupants) {
+  std::vector<ExpertAddress> addresses(occupants.size());
+  for (int slot = 0; slot < std::ssize(occupants); ++slot) addresses.at(occupants[slot]) = slots_[layer].at(slot);
+  backend_->upload(const_cast<ExpertAddress*>(tables_[layer].addresses), addresses.data(),
+                   addresses.size() * sizeof(ExpertAddress));
+  backend_->synchronize();
 }
 
 // Reads all the gate matrices of a layer, then up, then down, which follows the file's tensors.

@@ -19,7 +19,8 @@ uint64_t largest_expert(std::span<const ExpertLayer> layers);
 // `count` slots in the count * layer.expert_bytes() bytes at `memory`.
 ExpertSlots lay_out_slots(const ExpertLayer& layer, int count, std::byte* memory);
 
-// One GPU's room for experts: counts[l] slots for layer l. Each layer's follow those of the one before in memory.
+// One GPU's room for experts: counts[l] slots for layer l. Each layer's follow those of the one before in memory,
+// and a slot is in one piece, so that a layer's last slots can be lent.
 class GpuSlots {
  public:
   // The most device memory that it takes beyond slot_bytes(), for addresses, biases and scales.
@@ -32,6 +33,8 @@ class GpuSlots {
   // expert.
   const ExpertTable& table(int layer) const { return tables_[layer]; }
 
+  // For a layer whose experts are all here: makes the addresses of its table() those of the experts.
+  void address_by_expert(int layer, std::span<const int> occupants);
   // Reads expert occupants[l][s] from the model's files into slot s of layer l.
   void load(const std::vector<std::span<const int>>& occupants);
 

@@ -49,6 +49,8 @@ struct Config {
     static constexpr int kEmulated = -1;
     std::optional<std::vector<int>> devices;  // CUDA ordinals, or all kEmulated; an empty list is "none"
     Size memory;
+    std::optional<std::vector<int>> layers;  // that each of the chosen GPUs runs
+    Size dense;
     std::optional<double> link;  // bytes a second
     std::string graphs = "auto";
     std::string kernels = "auto";

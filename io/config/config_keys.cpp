@@ -131,6 +131,17 @@ std::optional<std::string> parse_header_text(const toml::node& value) {
   return std::ranges::all_of(*text, printable) ? text : std::nullopt;
 }
 
+std::optional<std::vector<int>> parse_layers(const toml::node& value) {
+  constexpr int64_t kMost = 1 << 16;
+  std::vector<int> counts;
+  for (const toml::node* item : as_list(value)) {
+    const int64_t count = item->value_exact<int64_t>().value_or(-1);
+    if (count < 0 || count > kMost) return std::nullopt;
+    counts.push_back(static_cast<int>(count));
+  }
+  return std::ranges::any_of(counts, [](int count) { return count > 0; }) ? std::optional(counts) : std::nullopt;
+}
+
 // The empty string is no key. In a list it is refused, since it would leave in doubt whether the server is open.
 std::optional<std::vector<std::string>> parse_api_keys(const toml::node& value) {
   std::vector<std::string> keys;
@@ -210,6 +221,10 @@ std::vector<ConfigKey> config_keys(Config& config) {
                      parse_devices))},
       {"gpu.memory", "auto", "The most to use on each GPU; for an emulated device, its size (auto: 1 GiB).",
        size(gpu.memory)},
+      {"gpu.layers", "auto", "How many layers each GPU runs, such as [40, 21]. One with 0 only caches experts.",
+       or_auto(gpu.layers,
+               field(gpu.layers, "a list of layer counts, one for each GPU, such as [40, 21]", parse_layers))},
+      {"gpu.dense", "auto", "The most VRAM for dense weights on each GPU. The rest stay in RAM.", size(gpu.dense)},
       {"gpu.link", "auto", R"(The host-to-GPU rate, such as "25GB/s". An emulated device is slowed to it.)",
        rate(gpu.link)},
       {"gpu.graphs", "auto",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/ascii.h"
 #include "core/error.h"
 #include "io/config/config_units.h"
 #include "io/config/toml_file.h"
@@ -26,8 +27,9 @@ class Section {
     }
   }
 
-  uint64_t size(std::string_view key) const {
+  uint64_t size(std::string_view key, std::optional<uint64_t> fallback = {}) const {
     const toml::node* value = table_->get(key);
+    if (value == nullptr && fallback) return *fallback;
     if (value == nullptr) refuse(*table_, fmt::format("{}{} is missing", prefix_, key));
     const std::optional<Size> size = parse_size(as_amount(*value));
     if (!size || size->kind != Size::Kind::kBytes) expect(key, R"(a size, such as "80GiB")");
@@ -54,6 +56,26 @@ class Section {
     return *flag;
   }
 
+  // A number will do, as in `name = 4090`.
+  std::string name(std::string_view key) const {
+    constexpr size_t kLongest = 100;
+    if (!table_->contains(key)) return {};
+    const toml::node& value = *table_->get(key);
+    const std::string text = value.is_integer() ? std::to_string(value.value_or(int64_t{0})) : value.value_or("");
+    const bool is_plain = std::ranges::none_of(text, [](unsigned char c) { return c < ' ' || c == 0x7f; });
+    if (ascii::trim(text).empty() || text.size() > kLongest || !is_plain) expect(key, R"(a name, such as "RTX 4090")");
+    return std::string(ascii::trim(text));
+  }
+
+  std::string word(std::string_view key, std::initializer_list<std::string_view> words, std::string fallback) const {
+    if (!table_->contains(key)) return fallback;
+    std::string given = ascii::lower(table_->get(key)->value_or(""));
+    if (std::ranges::count(words, given) == 0) expect(key, fmt::format("one of \"{}\"", fmt::join(words, "\", \"")));
+    return given;
+  }
+
+  [[noreturn]] void refuse(std::string_view what) const { refuse(*table_, what); }
+
  private:
   [[noreturn]] void expect(std::string_view key, std::string_view expected) const {
     const toml::node& value = *table_->get(key);
@@ -78,20 +100,25 @@ MachineFile read_machine_file(const std::filesystem::path& file) {
   if (!root.contains("host")) bad_input("{}: host.memory is missing", quote(file.native()));
 
   MachineFile machine;
-  const Section host(file, "host.", *root.get("host"), {"memory", "cores", "bandwidth"});
+  const Section host(file, "host.", *root.get("host"), {"memory", "cores", "bandwidth", "isa", "unified"});
   machine.memory = host.size("memory");
   machine.cores = host.count("cores", machine.cores);
   machine.bandwidth = host.rate("bandwidth");
+  machine.isa = host.word("isa", {"portable", "avx2", "avx512", "amx", "neon"}, machine.isa);
+  machine.is_unified = host.flag("unified");
 
   const auto add_gpu = [&](const toml::node& node) {
-    const Section gpu(file, "gpu.", node, {"memory", "link", "display"});
-    machine.gpus.push_back({gpu.size("memory"), gpu.rate("link"), gpu.flag("display")});
+    const Section gpu(file, "gpu.", node, {"memory", "link", "display", "bandwidth", "name"});
+    if (machine.is_unified && !machine.gpus.empty()) gpu.refuse("with host.unified there can be only one GPU");
+    machine.gpus.push_back({gpu.size("memory", machine.is_unified ? std::optional(machine.memory) : std::nullopt),
+                            gpu.rate("link"), gpu.flag("display"), gpu.rate("bandwidth"), gpu.name("name")});
   };
   if (const toml::array* gpus = root["gpu"].as_array()) {
     for (const toml::node& gpu : *gpus) add_gpu(gpu);
   } else if (const toml::node* lone = root.get("gpu")) {
     add_gpu(*lone);
   }
+  if (machine.is_unified && machine.gpus.empty()) machine.gpus.push_back({machine.memory});
 
   if (const toml::node* node = root.get("disk")) {
     const Section disk(file, "disk.", *node, {"free", "bandwidth"});

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace moraine {
@@ -13,6 +14,8 @@ struct MachineFile {
     uint64_t memory = 0;
     std::optional<double> link;
     bool display = false;
+    std::optional<double> bandwidth;  // of its memory
+    std::string name;
   };
 
   uint64_t memory = 0;
@@ -21,6 +24,8 @@ struct MachineFile {
   std::vector<Gpu> gpus;
   uint64_t disk_free = 0;
   std::optional<double> disk_bandwidth;
+  std::string isa = "avx2";
+  bool is_unified = false;  // the GPU's memory is the host's
 };
 
 // Throws Fault::kBadInput with the line and the key at fault.

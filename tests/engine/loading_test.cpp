@@ -73,7 +73,7 @@ class Loading : public testing::Test {
 
   static Plan::Budget planned_device(const Config& config) {
     const ModelFile model(config.model.path);
-    return *make_plan(outline_of(model), Devices(config, {}).machine(), config).device;
+    return make_plan(outline_of(model), Devices(config, {}).machine(), config).gpus.front();
   }
 
   EmulatorFactory device(size_t memory, const std::function<bool(EmulatedCall)>& fails = {}) {

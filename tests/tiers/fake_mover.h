@@ -23,7 +23,18 @@ class FakeMover final : public Mover {
   double failure_rate = 0;
   ByTier<int> copies_to = {};
 
-  Contents& at(Place place) { return slots_[place.tier].at(place.slot); }
+  // The slots of the VRAM tier from `first` to `end` are borrowed, and have no memory until resize_vram() says so.
+  void lend_out(int first, int end) {
+    vram_size_ = first;
+    vram_capacity_ = end;
+  }
+  int vram_size() const { return vram_size_; }
+
+  Contents& at(Place place) {
+    EXPECT_FALSE(place.tier == kDeviceTier && place.slot >= vram_size_ && place.slot < vram_capacity_)
+        << "slot " << place.slot << " is the expert cache's";
+    return slots_[place.tier].at(place.slot);
+  }
   bool is_being_written(Place place) const {
     return std::ranges::any_of(under_way_, [&](const Copy& copy) { return same(copy.to, place); });
   }
@@ -105,6 +116,16 @@ class FakeMover final : public Mover {
     std::ranges::fill(at(place), 0);
   }
 
+  // What the experts write over a slot spares no private remains: those must have been wiped.
+  void resize_vram(int slots) override {
+    EXPECT_LE(slots, vram_capacity_);
+    for (int slot = slots; slot < vram_size_; ++slot) {
+      EXPECT_FALSE(is_being_read({kDeviceTier, slot}) || is_being_written({kDeviceTier, slot}));
+    }
+    for (int slot = vram_size_; slot < slots; ++slot) std::ranges::fill(slots_[kDeviceTier][slot], 0);
+    vram_size_ = slots;
+  }
+
   void erase(int disk_slot) override {
     EXPECT_FALSE(is_being_read({kDiskTier, disk_slot}) || is_being_written({kDiskTier, disk_slot}));
     if (holds(disk_slot) && records_[disk_slot].record.is_transient()) wipe({kDiskTier, disk_slot});
@@ -135,6 +156,8 @@ class FakeMover final : public Mover {
   std::set<int> damaged_;
   std::set<int> removed_;
   bool lost_ = false;
+  int vram_size_ = 0;
+  int vram_capacity_ = 0;
   uint64_t sequence_ = 0;
 };
 

@@ -29,16 +29,20 @@ inline Tokens operator+(Tokens head, const Tokens& tail) {
 // prefix's.
 class Harness {
  public:
-  Harness(ByTier<int> blocks, unsigned seed = 1, int state_blocks = 0)
+  Harness(ByTier<int> blocks, unsigned seed = 1, int state_blocks = 0, int borrowed = 0)
       : format(std::array{KvShape{1, 8}}, DType::kF16, kBlock,
                {.floats = state_blocks * BlockFormat::kSliceAlignment / sizeof(float)}),
-        sizes{blocks[kDeviceTier], blocks[kHostTier], blocks[kDiskTier], 3, 0, 64},
-        mover({sizes.device_blocks() + sizes.state_blocks(format), sizes.host_blocks, sizes.disk_blocks}, kBlock,
-              seed) {
+        sizes{blocks[kDeviceTier], blocks[kHostTier], blocks[kDiskTier], 3, 0, 64, 0, borrowed},
+        mover({sizes.device_blocks() + sizes.slots * format.state_blocks(sizes.context), sizes.host_blocks,
+               sizes.disk_blocks},
+              kBlock, seed) {
     restart();
   }
 
-  void restart() { store.emplace(format, sizes, BlockKey{1, 2}, mover, mover.crash()); }
+  void restart() {
+    mover.lend_out(sizes.own_device_blocks(), sizes.device_blocks());
+    store.emplace(format, sizes, BlockKey{1, 2}, mover, mover.crash());
+  }
 
   // A request, from its admission on. Its `secret` seeds its keys, and is its own alone if it is private.
   struct Admitted {
@@ -99,6 +103,7 @@ class Harness {
       }
     }
     store->commit(slot, tokens, count);
+    if (count == 1) store->repay();
     return cached + count == std::ssize(tokens);
   }
 

@@ -35,12 +35,20 @@ class BlockFormat {
   int layers() const { return static_cast<int>(layouts_.size()); }
   // With its padding.
   size_t slice_bytes(int layer) const { return round_up(layouts_[layer].slice_bytes(), kSliceAlignment); }
+  // Where a slice starts. One past the last layer gives bytes().
+  size_t slice_offset(int layer) const { return layer < layers() ? layouts_[layer].offset : bytes_; }
   size_t largest_slice() const { return largest_slice_; }
   const KvLayout& layout(int layer) const { return layouts_[layer]; }
   int blocks_for(int tokens) const { return ceil_div(tokens, tokens_); }
 
   // In a step's order.
   std::span<const KvRead> reads() const { return reads_; }
+  // The format as one GPU's layers use it, which make only the reads [first, end).
+  BlockFormat with_reads(int first, int end) const {
+    BlockFormat part = *this;
+    part.reads_.assign(reads_.begin() + first, reads_.begin() + end);
+    return part;
+  }
   // The bytes that a step reads for each block of a sequence of `length` tokens: of all its keys, and of those that
   // one token needs. They are more than bytes() where layers share a cache.
   size_t bytes_streamed() const { return bytes_needed(1); }

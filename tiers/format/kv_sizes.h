@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "tiers/block.h"
-#include "tiers/format/block_format.h"
+#include "tiers/format/kv_portion.h"
 
 namespace moraine {
 
@@ -19,6 +19,8 @@ struct KvSizes {
   int context = 0;    // tokens in one of them; at most longest_context()
   int rows = 0;       // tokens in a step
   int pass_rows = 0;  // tokens in a prompt's pass; 0 if there are no passes
+  // Of `vram_blocks`, those whose memory is the expert cache's until running sequences need them.
+  int borrowed_blocks = 0;
 
   // Steps write to the primary tier, which is VRAM or else the host. Where neither has kLeastPrimaryBlocks, they write
   // to a working pool in the device's memory, which counts as scratch and takes the place of the VRAM tier.
@@ -28,6 +30,7 @@ struct KvSizes {
                : 2 * kLeastPrimaryBlocks;
   }
   int device_blocks() const { return vram_blocks + working_blocks(); }
+  int own_device_blocks() const { return device_blocks() - borrowed_blocks; }
   Tier primary_tier() const { return device_blocks() > 0 ? kDeviceTier : kHostTier; }
   int primary_blocks() const { return device_blocks() > 0 ? device_blocks() : host_blocks; }
   // The primary blocks that a spilled sequence keeps for the tokens that it is writing.
@@ -41,9 +44,8 @@ struct KvSizes {
     return std::max<int64_t>(primary_blocks(), all - window_blocks(format)) * format.tokens();
   }
 
-  // The running sequences' states lie after the device's blocks and are addressed as further slots of that tier, so
-  // that the Mover can copy them to and from snapshots.
-  int state_blocks(const BlockFormat& format) const { return slots * format.state_blocks(context); }
+  // The running sequences' states are addressed as further slots of the device's tier, so that the Mover can copy them
+  // to and from snapshots.
   Place state_of(int slot, const BlockFormat& format) const {
     return {kDeviceTier, device_blocks() + slot * format.state_blocks(context)};
   }
@@ -59,16 +61,21 @@ struct KvSizes {
 
   // What the store takes beyond its tiers: tables, the staging ring, the working pool, states, bounce buffers and the
   // index.
-  size_t device_scratch(const BlockFormat& format) const {
+  size_t device_scratch(const BlockFormat& format, const KvPortion& portion) const {
     return table_bytes(format, slots + 1) + window_table_bytes(format) + ring_slices(format) * format.largest_slice() +
-           (static_cast<size_t>(working_blocks()) + state_blocks(format)) * format.bytes();
+           working_blocks() * portion.block_bytes() + slots * portion.state_bytes(format, context);
   }
   size_t host_scratch(const BlockFormat& format) const {
     const size_t index_entry = 640 + 8 * format.tokens() + 8 * format.layers();
-    return table_bytes(format, slots + 1) + window_table_bytes(format) +
-           2 * ring_slices(format) * format.largest_slice() + bounce_blocks(format) * format.bytes() +
+    return view_host_scratch(format) + bounce_blocks(format) * format.bytes() +
            index_entry * (static_cast<size_t>(device_blocks()) + host_blocks + disk_blocks);
   }
+  // The part of host_scratch() that each further GPU with layers takes again.
+  size_t view_host_scratch(const BlockFormat& format) const {
+    return table_bytes(format, slots + 1) + window_table_bytes(format) +
+           2 * ring_slices(format) * format.largest_slice();
+  }
+
   size_t table_bytes(const BlockFormat& format, int table_rows) const {
     return sizeof(std::byte*) * table_rows * format.blocks_for(context);
   }

@@ -25,18 +25,18 @@ class StateFormat {
   bool has_windows() const { return !layouts_.empty(); }
   int window() const { return window_; }
   const KvLayout& layout(int window) const { return layouts_[window]; }
-  // The offset, within a sequence's state, of the ring's place for its block `index`.
-  size_t offset_of(int index) const { return float_bytes_ + index % ring_blocks() * block_bytes_; }
+  size_t float_bytes() const { return float_bytes_; }
+  // Where a window's slice starts in a block of the ring. One past the last window gives the block's size.
+  size_t slice_offset(size_t window) const { return window < layouts_.size() ? layouts_[window].offset : block_bytes_; }
+  // The ring's blocks that are in use after so many tokens.
+  int blocks_for(int tokens) const { return std::min(ceil_div(tokens, +kBlockTokens), ring_blocks()); }
+  int ring_blocks() const { return ceil_div(window_ - 1 + kStride, +kBlockTokens); }
 
   // The bytes that are in use after so many tokens.
-  size_t bytes(int tokens) const {
-    return float_bytes_ + std::min(ceil_div(tokens, +kBlockTokens), ring_blocks()) * block_bytes_;
-  }
+  size_t bytes(int tokens) const { return float_bytes_ + blocks_for(tokens) * block_bytes_; }
 
  private:
   static constexpr size_t kAlignment = 256;
-
-  int ring_blocks() const { return ceil_div(window_ - 1 + kStride, +kBlockTokens); }
 
   int window_;
   size_t float_bytes_;

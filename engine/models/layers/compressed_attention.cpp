@@ -79,7 +79,7 @@ class CompressedAttention final : public Branch {
     // The values were rotated, being keys, so the result is turned back to be relative to this token.
     rotate_heads(step, attended, size_, rope_.reversed().ending_at(size_));
     step.backend.run(ops::ProjectHeads{grouped, attended, *group_outputs_, groups_});
-    step.backend.run(ops::Project{grouped, std::array{output_.added_to(out, scale)}});
+    project(step, grouped, {output_.added_to(out, scale)});
   }
 
  private:

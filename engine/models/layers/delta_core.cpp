@@ -38,7 +38,7 @@ void DeltaCore::run(const Step& step, Rows out, const Inputs& inputs, float scal
     step.backend.run(ops::Activate{inputs.gate, inputs.mixed, {}});
   }
   const Rows gated = options_.sigmoid_gate ? inputs.mixed : inputs.gate;
-  step.backend.run(ops::Project{gated, std::array{output_.added_to(out, scale)}});
+  project(step, gated, {output_.added_to(out, scale)});
 }
 
 DeltaCore::Options read_ssm_sizes(const Hyperparameters& keys) {

@@ -29,8 +29,7 @@ class DeltaNet final : public Branch {
   // with q. The result is RMS-normalised by head, gated, and projected.
   void run(const Step& step, Rows out, Rows x, float scale) const override {
     const auto [raw, qkv, gate, mixed, alpha, beta] = temporaries_.in(step);
-    step.backend.run(
-        ops::Project{x, std::array{qkv_.into(raw), gate_.into(gate), alpha_.into(alpha), beta_.into(beta)}});
+    project(step, x, {qkv_.into(raw), gate_.into(gate), alpha_.into(alpha), beta_.into(beta)});
     convolution_.run(step, qkv, raw);
     core_.run(step, out, {.qkv = qkv, .alpha = alpha, .beta = beta, .gate = gate, .mixed = mixed}, scale);
   }

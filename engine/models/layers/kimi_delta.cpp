@@ -54,7 +54,7 @@ class KimiDelta final : public Branch {
     const auto [raw, qkv, beta, narrow_alpha, narrow_gate] = temporaries_.in(step);
     const std::array from_x{inputs_[0].into(plane(raw, 0)), inputs_[1].into(plane(raw, 1)),
                             inputs_[2].into(plane(raw, 2))};
-    step.backend.run(ops::Project{x, from_x});
+    project(step.backend, step.host_weights, x, from_x);
     for (int i = 0; i < 3; ++i) convolutions_[i].run(step, plane(qkv, i), plane(raw, i));
 
     const DeltaCore::Inputs inputs{

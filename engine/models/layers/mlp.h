@@ -14,7 +14,10 @@ class Mlp final : public Branch {
   void run(const Step& step, Rows out, Rows x, float scale) const override;
 
  private:
+  void compute(Backend& backend, HostWeights* host, float* scratch, Rows out, Rows x, float scale) const;
+
   Activation activation_;
+  uint64_t bytes_ = 0;
   Linear gate_, up_, down_, share_;
   Temporaries<3> temporaries_;
 };

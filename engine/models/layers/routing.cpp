@@ -1,6 +1,7 @@
 #include "engine/models/layers/routing.h"
 
 #include "core/recorder.h"
+#include "engine/models/host_weights.h"
 #include "experts/routed_experts.h"
 
 namespace moraine {
@@ -35,8 +36,12 @@ void Routing::route(const Step& step, Rows x, float scale, float logit_scale) co
   if (step.batch.is_decode()) step.recorder.copy_routes(experts_, step.memory.routes, x.count);
 }
 
+// A device waits for one answer at a time, so a shared expert that may go to the CPU cannot run meanwhile.
 void Routing::run_experts(const Step& step, Rows out, Rows x, const std::function<void()>& meanwhile) const {
-  step.experts.enqueue(step.batch, visit_, out, x, step.memory.routes, meanwhile);
+  const int visit = visit_ - step.layers.first.visit;
+  const bool runs_first = meanwhile && step.host_weights != nullptr && step.host_weights->uses_cpu();
+  if (runs_first) meanwhile();
+  step.experts.enqueue(step.batch, visit, out, x, step.memory.routes, runs_first ? nullptr : meanwhile);
 }
 
 }  // namespace moraine

@@ -119,6 +119,7 @@ class SelfAttention final : public Branch {
                               fmt::format("leaves layer {} no cache of its shape to share", layer.index));
     }
     k_norm_ = lent_.key_norm;
+    layer.model.weights.reuse(k_norm_);
     for (const char* part : {"attn_k.", "attn_k_norm.", "attn_v."}) layer.model.weights.ignore(layer.name(part));
   }
 

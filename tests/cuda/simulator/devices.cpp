@@ -66,12 +66,15 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  *properties = {"simulated GPU (CUDA kernels on the CPU)", 8, 6, simt::total_vram()};
+  *properties = {"simulated GPU (CUDA kernels on the CPU)", 8, 6, simt::total_vram(),
+                 static_cast<int>(has_fault("unified"))};
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
   if (attribute == cudaDevAttrMultiProcessorCount) *value = kMultiprocessors;
+  if (attribute == cudaDevAttrMemoryClockRate) *value = 9'751'000;
+  if (attribute == cudaDevAttrGlobalMemoryBusWidth) *value = 384;
   if (attribute == cudaDevAttrKernelExecTimeout) *value = static_cast<int>(has_fault("watchdog"));
   if (attribute == cudaDevAttrCanUseHostPointerForRegisteredMem) *value = static_cast<int>(!has_fault("wsl"));
   return cudaSuccess;

@@ -10,166 +10,38 @@
 #include "engine/loading.h"
 #include "engine/plan/scratch.h"
 #include "io/config/config_file.h"
+#include "tests/engine/plan/random_plans.h"
 #include "tiers/disk/disk_store.h"
 
 namespace moraine::test::plan_test {
 namespace {
 
-using Settings = std::vector<std::string>;
-
-class Dice {
- public:
-  explicit Dice(uint32_t seed) : random_(seed) {}
-
-  bool one_in(int n) { return random_() % n == 0; }
-  template <class T>
-  T pick(std::initializer_list<T> values) {
-    return values.begin()[random_() % values.size()];
-  }
-  // Every order of magnitude is as likely as any other.
-  uint64_t between(double low, double high) {
-    return static_cast<uint64_t>(low * std::pow(high / low, static_cast<double>(random_()) / 0x1p32));
-  }
-
- private:
-  std::mt19937 random_;
-};
-
-// Headers with no file behind them, from a toy to a terabyte.
-class RandomModel {
- public:
-  explicit RandomModel(Dice& dice) {
-    const int depth = static_cast<int>(dice.between(1, 100));
-    const int width = dice.pick({64, 512, 2048, 7168});
-    const int experts = dice.pick({0, 4, 8, 64, 256});
-    const int hidden = width / dice.pick({1, 2});
-    ModelShape& shape = outline.shape;
-    shape = {.trained_context = dice.pick({100, 2048, 40960, 262144}),
-             .vocabulary = dice.pick({300, 32000, 151936}),
-             .width = width,
-             .heads = width / 32,
-             .head_size = dice.pick({32, 128}),
-             .layers = depth,
-             .experts = experts,
-             .experts_per_token = std::min(experts, dice.pick({2, 8})),
-             .expert_hidden = experts == 0 ? 0 : hidden};
-    shape.kv.assign(depth, {std::min(shape.heads, dice.pick({1, 2, 8})), shape.head_size});
-    const int dense_hidden = experts == 0 ? 3 * width : 0;
-    shape.longest_row = std::max({width, shape.heads * shape.head_size, dense_hidden});
-    shape.scratch_width = 4 * shape.longest_row;
-    shape.key_products = 2.0 * depth * shape.heads * shape.head_size;
-    if (dice.pick({false, false, true})) shape.state = {shape.kv, dice.pick({16, 1024}), size_t{1024} * width};
-    shape.lookup_bytes = uint64_t{1} * shape.vocabulary * width;
-    outline.dense_weights = uint64_t{1} * depth * width * (2 * shape.heads * shape.head_size + 3 * dense_hidden);
-    outline.dense_bytes = outline.dense_weights + 2 * shape.lookup_bytes;
-
-    // Layers differ in size, as in a mix of quantisations.
-    stacks_[0].bytes = uint64_t{1} * experts * width * hidden / 2;
-    stacks_[1].bytes = 2 * stacks_[0].bytes;
-    for (int layer = 0; layer < depth && experts > 0; ++layer) {
-      layers_.push_back({{nullptr, experts, width, hidden}, {{{&stacks_[0]}, {&stacks_[0]}, {&stacks_[layer % 2]}}}});
-    }
-    outline.layers = layers_;
-  }
-  RandomModel(const RandomModel&) = delete;
-  RandomModel& operator=(const RandomModel&) = delete;
-
-  ModelOutline outline;
-
- private:
-  std::array<GgufTensor, 2> stacks_;
-  std::vector<ExpertLayer> layers_;
-};
-
-// Its memories are near the model's needs, where the decisions are hard.
-MachineFile random_machine(Dice& dice, const ModelOutline& model) {
-  const auto dense = static_cast<double>(model.dense_bytes + kGiB);
-  const auto all = dense + static_cast<double>(model.expert_bytes());
-  MachineFile machine{.memory = dice.between(all / 8, all * 8), .cores = static_cast<int>(dice.between(1, 128))};
-  for (int gpus = dice.pick({0, 1, 1, 1, 2, 8}); gpus > 0; --gpus) {
-    machine.gpus.push_back({dice.between(dense * 0.9, all * 3)});
-  }
-  machine.disk_free = dice.one_in(5) ? 0 : dice.between(1e6, 1e13);
-  return machine;
-}
-
-Settings random_settings(Dice& dice, const MachineFile& machine) {
-  Settings settings;
-  const auto sometimes = [&](int n, const char* key, const auto& value) {
-    if (dice.one_in(n)) settings.push_back(fmt::format("{}={}", key, value));
-  };
-  const auto size = [&](uint64_t available) -> std::string {
-    if (dice.one_in(5)) return "0";
-    if (dice.one_in(3)) return fmt::format("{}%", dice.between(1, 101));
-    const double most = 1.5 * static_cast<double>(available + kMiB);
-    return std::to_string(dice.between(most / dice.pick({30.0, 1e5}), most));
-  };
-  const uint64_t vram = machine.gpus.empty() ? kGiB : machine.gpus.front().memory;
-  sometimes(4, "gpu.devices", dice.pick({"none", "[0]", "[1]", "[1, 0]", R"(["emulated"])"}));
-  sometimes(8, "gpu.memory", dice.between(1e8, 2e11));
-  sometimes(3, "model.context", dice.between(1, 3e7));
-  sometimes(5, "server.parallel", dice.between(1, 257));
-  sometimes(8, "cpu.threads", dice.between(1, 200));
-  sometimes(6, "experts.mode", dice.pick({"pinned", "mmap"}));
-  sometimes(4, "experts.vram", size(vram));
-  sometimes(4, "experts.host", size(machine.memory));
-  sometimes(5, "kv.type", "q8_0");
-  sometimes(4, "kv.vram", size(vram));
-  sometimes(4, "kv.host", size(machine.memory));
-  sometimes(4, "kv.disk", size(machine.disk_free));
-  return settings;
-}
-
-// A model, a machine and settings.
-struct Case {
-  explicit Case(uint32_t seed)
-      : dice(seed),
-        model(dice),
-        file(random_machine(dice, model.outline)),
-        settings(random_settings(dice, file)),
-        config(with_settings({}, settings)),
-        machine(machine_from(file, config)),
-        label(fmt::format("seed {}: {}", seed, testing::PrintToString(settings))) {
-    if (dice.one_in(10)) machine.disk.fault = "the folder is read-only";
-    const bool under_wsl = seed % 7 == 0;
-    for (Machine::Gpu& gpu : machine.gpus) gpu.pin_refusal = under_wsl ? "it is under WSL" : "";
-  }
-
-  Plan plan(const Settings& changes = {}) const {
-    return make_plan(model.outline, machine, with_settings(config, changes));
-  }
-  std::optional<Plan> plan_if_it_fits(const Settings& changes = {}) const {
-    try {
-      return plan(changes);
-    } catch (const DoesNotFit&) {
-      return std::nullopt;
-    }
-  }
-
-  Dice dice;
-  RandomModel model;
-  MachineFile file;
-  Settings settings;
-  Config config;
-  Machine machine;
-  std::string label;
-};
-
 void expect_within_capacities(const Case& c, const Plan& plan) {
   EXPECT_LE(plan.host.used(), c.file.memory);
   EXPECT_LE(plan.disk.used(), c.machine.disk.fault.empty() ? c.file.disk_free : 0);
-  if (!plan.device) return;
-  EXPECT_LE(plan.device->used(), c.config.gpu.memory.resolve(0).value_or(UINT64_MAX));
   const bool cuda = plan.choice.kind == DeviceKind::kCuda;
   for (size_t i = 0; i < plan.choice.gpus.size(); ++i) {
-    EXPECT_LE((i == 0 ? *plan.device : plan.further.at(i - 1)).used(),
+    EXPECT_LE(plan.gpus[i].used(), c.config.gpu.memory.resolve(0).value_or(UINT64_MAX));
+    EXPECT_LE(plan.gpus[i].used(),
               cuda ? c.file.gpus.at(plan.choice.gpus[i].ordinal).memory : emulated_size(c.config, c.file.memory));
   }
 }
 
+// With the KV cache at its largest.
+Plan::Budget all_gpus(const Plan& plan) {
+  Plan::Budget all;
+  for (int place = 0; place < std::ssize(plan.gpus); ++place) {
+    all.capacity = std::max(all.capacity, plan.gpus[place].capacity);
+    all.dense += plan.gpus[place].dense;
+    all.kv += plan.gpus[place].kv + plan.lendable(place);
+    EXPECT_LE(plan.lendable(place), plan.gpus[place].experts);
+  }
+  return all;
+}
+
 // The budgets are only worth checking if they pay for all that is loaded.
 void expect_everything_placed(const Case& c, const Plan& plan) {
-  const Plan::Budget device = plan.device.value_or(Plan::Budget{});
+  const Plan::Budget device = all_gpus(plan);
   EXPECT_EQ(device.dense + plan.host.dense, c.model.outline.dense_bytes);
   EXPECT_EQ(device.kv, plan.kv.vram_blocks * plan.format.bytes());
   EXPECT_EQ(plan.host.kv, plan.kv.host_blocks * plan.format.bytes());
@@ -193,7 +65,7 @@ void expect_settings_obeyed(const Case& c, const Plan& plan) {
     }
   };
   expect_blocks(config.kv.host, plan.host);
-  if (plan.device) expect_blocks(config.kv.vram, *plan.device);
+  if (plan.has_gpu()) expect_blocks(config.kv.vram, all_gpus(plan));
   if (const auto bytes = config.kv.disk.resolve(plan.disk.capacity)) {
     EXPECT_LE(plan.disk.kv, *bytes);
     EXPECT_GT(DiskStore::capacity_for(plan.kv.disk_blocks + 1, plan.format), *bytes);
@@ -202,10 +74,16 @@ void expect_settings_obeyed(const Case& c, const Plan& plan) {
   // Experts take a size whole, unless the model has fewer or the rest is too small for one.
   const auto layers = c.model.outline.layers;
   const uint64_t largest = layers.empty() ? 0 : layers[std::min<size_t>(1, layers.size() - 1)].expert_bytes();
-  if (const auto bytes = plan.device ? config.experts.vram.resolve(plan.device->capacity) : std::nullopt) {
-    EXPECT_LE(plan.device->experts, *bytes);
-    EXPECT_GE(plan.device->experts + largest, std::min(*bytes, c.model.outline.expert_bytes()));
-    for (const Plan::Budget& gpu : plan.further) EXPECT_LE(gpu.experts, config.experts.vram.resolve(gpu.capacity));
+  for (const Plan::Budget& gpu : plan.gpus) {
+    EXPECT_LE(gpu.experts, config.experts.vram.resolve(gpu.capacity).value_or(UINT64_MAX));
+  }
+  for (const Plan::Partition& partition :
+       plan.has_gpu() ? std::span(plan.partitions) : std::span<const Plan::Partition>()) {
+    const Plan::Budget& gpu = plan.gpus[partition.place];
+    const uint64_t own = bytes_of(c.model.outline.layers_in(partition.layers));
+    EXPECT_GE(gpu.experts + largest, std::min(config.experts.vram.resolve(gpu.capacity).value_or(0), own));
+    const uint64_t norms = 256 + uint64_t{8} * c.model.outline.shape.width * partition.layers.layers();
+    EXPECT_LE(gpu.dense, std::max(config.gpu.dense.resolve(gpu.capacity).value_or(UINT64_MAX), norms));
   }
   if (const auto bytes = config.experts.host.resolve(plan.host.capacity)) {
     EXPECT_LE(plan.host.experts, *bytes);
@@ -216,7 +94,7 @@ void expect_settings_obeyed(const Case& c, const Plan& plan) {
             config.model.context.value_or(std::min(plan.kv.context, c.model.outline.shape.trained_context)));
   EXPECT_EQ(plan.kv.slots, config.server.parallel.value_or(plan.kv.slots));
   EXPECT_EQ(plan.threads, config.cpu.threads.value_or(c.file.cores));
-  EXPECT_EQ(plan.device.has_value(), config.gpu.devices ? !config.gpu.devices->empty() : !c.file.gpus.empty());
+  EXPECT_EQ(plan.has_gpu(), config.gpu.devices ? !config.gpu.devices->empty() : !c.file.gpus.empty());
 }
 
 constexpr uint32_t kCases = 1200;
@@ -258,21 +136,21 @@ TEST(RandomPlans, PayForThePageTablesOfWhatTheyPin) {
   for_each_plan([&](const Case& c, const Plan& plan) {
     if (plan.choice.kind != DeviceKind::kCuda) return;
     if (!plan.choice.gpus.front().pin_refusal.empty()) {
-      EXPECT_NE(plan.experts.host, HostMode::kPinned);
+      EXPECT_NE(plan.host_mode(), HostMode::kPinned);
       EXPECT_GT(plan.kv.device_blocks(), 0);
       return;
     }
-    const uint64_t pinned = plan.host.kv + (plan.experts.host == HostMode::kPinned ? plan.host.experts : 0);
+    const uint64_t pinned = plan.host.kv + (plan.host_mode() == HostMode::kPinned ? plan.host.experts : 0);
     large += static_cast<int>(pinned > 16 * kGiB);
     // The same plan for a driver that charges nothing.
     Plan free = plan;
     free.pin_allowance = 0;
     free.choice.gpus.front().pin_refusal = "none is counted";
-    EXPECT_GE(plan.device->scratch, device_scratch(c.model.outline, free) + pinned / 512);
+    EXPECT_GE(plan.gpus[0].scratch, device_scratch(c.model.outline, free, free.partitions.back()) + pinned / 512);
     EXPECT_GE(plan.host.scratch, host_scratch(c.model.outline, free) + pinned / 128);
-    for (const int place : plan.further_in_use()) {
-      EXPECT_GE(plan.further[place - 1].scratch,
-                further_scratch(c.model.outline, free, plan.choice.gpus[place]) + pinned / 512);
+    for (const int place : plan.secondary_gpus()) {
+      EXPECT_GE(plan.gpus[place].scratch,
+                secondary_scratch(c.model.outline, free, plan.choice.gpus[place]) + pinned / 512);
     }
   });
   EXPECT_GE(large, 10);
@@ -317,7 +195,7 @@ std::string decisions(const std::function<Plan()>& make) {
         fmt::format("{} rows, {} sequences of {} tokens, {} and {} tok/s, RAM {}", plan.limits.rows, plan.kv.slots,
                     plan.kv.context, plan.predicted.decode, plan.predicted.prefill, plan.host.used());
     for (size_t place = 0; place < plan.choice.gpus.size(); ++place) {
-      const Plan::Budget& gpu = place == 0 ? plan.device.value() : plan.further[place - 1];
+      const Plan::Budget& gpu = plan.gpus[place];
       if (gpu.used() == 0) continue;
       text += fmt::format("; GPU {} {} {} {} {}", gpu.capacity, gpu.dense, gpu.kv, gpu.experts, gpu.scratch);
     }
@@ -356,8 +234,7 @@ struct Driver {
     opened.clear();
     machine.gpus.clear();
     for (const Machine::Gpu& card : cards) machine.gpus.push_back(unopened_gpu(card.ordinal, total));
-    return plan_with_open_gpus(model, machine, {}, [&](int place) {
-      const int ordinal = gpu_order(machine, {}).at(place);
+    return plan_with_open_gpus(model, machine, {}, [&](int ordinal) {
       machine.gpus[ordinal] = cards[ordinal];
       return opened.insert(ordinal).second;
     });
@@ -413,15 +290,16 @@ TEST(Plan, AGiantGetsLongPassesAndStaysPinnedWhenRamIsALittleShort) {
   model.shape.kv.assign(94, {4, 128});
   model.shape.longest_row = 8192;
   model.shape.scratch_width = 4 * 8192;
-  model.dense_bytes = model.dense_weights = 5 * kGiB;
   model.layers = layers;
+  std::vector<DensePiece> pieces;
+  finish_outline(model, pieces, 40 * kMiB, 0);
   for (const uint64_t ram : {256 * kGiB, 122 * kGiB}) {
     const Plan plan =
         make_plan(model, machine_from({.memory = ram, .gpus = {{24 * kGiB}}, .disk_free = 1024 * kGiB}, {}), {});
-    EXPECT_EQ(plan.limits.pass_rows, 32768) << ram;
-    EXPECT_EQ(plan.experts.host, HostMode::kPinned) << ram;
-    EXPECT_EQ(plan.experts.fixed.empty(), ram == 256 * kGiB);
-    EXPECT_GT(plan.device->kv, 2 * kGiB) << ram;
+    EXPECT_GE(plan.limits.pass_rows, ram == 256 * kGiB ? 32768 : 8192) << ram;  // A pass takes RAM too.
+    EXPECT_EQ(plan.host_mode(), HostMode::kPinned) << ram;
+    EXPECT_EQ(plan.partitions[0].experts.fixed.empty(), ram == 256 * kGiB);
+    EXPECT_GT(all_gpus(plan).kv, 2 * kGiB) << ram;
   }
 }
 

@@ -10,7 +10,7 @@
 #include "cpu/emulated/emulated_backend.h"
 #include "engine/devices.h"
 #include "engine/engine.h"
-#include "engine/plan/plan.h"
+#include "engine/plan/placement.h"
 #include "io/config/config_file.h"
 #include "tests/support/paths.h"
 
@@ -53,13 +53,17 @@ void submit(Engine& engine, Client& client) {
 }
 
 struct Scenario {
+  enum class Layout { kOneGpu, kSplit, kLending };
+
   const char* model;
   int ops_per_fault;    // on average; 0 for a device that never fails
   bool drafts = false;  // the model does, for itself
+  Layout layout = Layout::kOneGpu;
 
   friend void PrintTo(const Scenario& scenario, std::ostream* out) {
     *out << scenario.model << (scenario.ops_per_fault > 0 ? " with faults" : "")
-         << (scenario.drafts ? " and drafts" : "");
+         << (scenario.drafts ? " and drafts" : "")
+         << std::array{"", ", split", ", lending"}[static_cast<size_t>(scenario.layout)];
   }
 };
 
@@ -82,7 +86,27 @@ class RandomLoad : public testing::TestWithParam<Scenario> {
         config({R"(gpu.devices=["emulated"])", "gpu.memory=64MiB", "cpu.threads=2", "experts.vram=100KiB",
                 fmt::format("kv.vram={}", 160 * token), fmt::format("kv.host={}", 128 * token), "kv.disk=4MiB"});
     if (GetParam().drafts) tight.speculation = {.model = tight.model.path, .tokens = 3};
-    return tight;
+    if (GetParam().layout == Scenario::Layout::kLending) return lending(tight, outline_of(model));
+    if (GetParam().layout == Scenario::Layout::kOneGpu) return tight;
+
+    // Two GPUs, with most of their dense weights in RAM.
+    const int layers = model.model->shape().layers;
+    return with_settings(tight, {R"(gpu.devices=["emulated", "emulated"])", "experts.vram=50KiB",
+                                 fmt::format("gpu.layers=[{}, {}]", layers / 2, layers - layers / 2),
+                                 fmt::format("gpu.dense={}", model.weights.dense_bytes() / 8)});
+  }
+
+  // The smallest GPU whose expert cache can lend the KV cache a few blocks.
+  static Config lending(Config config, const ModelOutline& model) {
+    config = with_settings(config, {"experts.vram=auto", "kv.vram=auto", "gpu.link=2GB/s", "speculation.drafter=off"});
+    Devices devices(config, {});
+    devices.learn_decode_rate(model);
+    for (config.gpu.memory.bytes = 256 * kKiB; config.gpu.memory.bytes < 64 * kMiB;
+         config.gpu.memory.bytes += 16 * kKiB) {
+      if (can_place(model, devices.machine(), config) && place(model, devices.machine(), config).kv.borrowed_blocks > 2)
+        break;
+    }
+    return config;
   }
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
@@ -91,6 +115,8 @@ class RandomLoad : public testing::TestWithParam<Scenario> {
   GenerationRequest random_request(const std::deque<Client>& earlier) {
     GenerationRequest request{
         .max_tokens = 2 + below(6), .sampling = {.temperature = 0}, .ignore_eos = true, .top_logprobs = 0};
+    // Loans are repaid only after many steps.
+    if (GetParam().layout == Scenario::Layout::kLending && below(3) == 0) request.max_tokens = 35;
     std::vector<TokenId>& prompt = request.prompt;
     if (!earlier.empty() && below(4) > 0) prompt = earlier[below(static_cast<int>(earlier.size()))].request.prompt;
     if (below(2) == 0) prompt.resize(below(static_cast<int>(prompt.size()) + 1));
@@ -133,7 +159,9 @@ TEST_P(RandomLoad, EveryRequestEndsOnceAndRightly) {
   engine.check_each_step([](const Error& error) { ADD_FAILURE() << error.what(); });
   has_faults = GetParam().ops_per_fault > 0;
 
+  uint64_t most_borrowed = 0;
   for (int count = 0; count < 60; ++count) {
+    most_borrowed = std::max(most_borrowed, engine.status().borrowed_vram);
     GenerationRequest request = random_request(clients);
     Client& client = clients.emplace_back();
     client.request = std::move(request);
@@ -176,13 +204,16 @@ TEST_P(RandomLoad, EveryRequestEndsOnceAndRightly) {
   const EngineStatus status = engine.status();
   EXPECT_GT(status.kv_host.hit_tokens + status.kv_disk.hit_tokens, 0U) << "the tiers were too large to be tested";
   EXPECT_GT(status.experts.cpu, 0U);
+  EXPECT_EQ(most_borrowed > 0, GetParam().layout == Scenario::Layout::kLending);
   EXPECT_TRUE(status.decode.speculation.accepted > 0 || !GetParam().drafts);
 }
 
 INSTANTIATE_TEST_SUITE_P(StepLoop, RandomLoad,
                          testing::Values(Scenario{"mixtral", 0}, Scenario{"mixtral", 400},
                                          Scenario{"mixtral", 400, true}, Scenario{"qwen3next-odd", 0},
-                                         Scenario{"qwen3next-odd", 1500}, Scenario{"qwen3next-odd", 1500, true}));
+                                         Scenario{"qwen3next-odd", 1500}, Scenario{"qwen3next-odd", 1500, true},
+                                         Scenario{"qwen3next-odd", 1500, true, Scenario::Layout::kSplit},
+                                         Scenario{"mixtral", 1500, false, Scenario::Layout::kLending}));
 
 }  // namespace
 }  // namespace moraine::test::step_loop_test

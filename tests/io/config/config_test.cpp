@@ -85,7 +85,7 @@ TEST(SizeTest, ReadsRates) {
 TEST_F(ConfigTest, ReadsEveryKey) {
   const Config expected{
       .model = {folder_.path() / "m.gguf", 4096, "/etc/t.jinja", "mine"},
-      .gpu = {std::vector{1, 0}, bytes(20 * kGiB), 25e9},
+      .gpu = {std::vector{1, 0}, bytes(20 * kGiB), std::vector{40, 0}, bytes(kGiB), 25e9},
       .cpu = {8, "avx2"},
       .experts = {bytes(0), {.kind = Size::Kind::kShare, .share = 0.5}, "mmap"},
       .kv = {"q8_0", bytes(1'000'000), bytes(kGiB), bytes(2000), "/kv", "threads"},
@@ -100,6 +100,8 @@ TEST_F(ConfigTest, ReadsEveryKey) {
     [gpu]
     devices = [1, 0]
     memory = "20GiB"
+    layers = [40, 0]
+    dense = "1GiB"
     link = "25GB/s"
     [experts]
     vram = 0

@@ -182,24 +182,34 @@ TEST(MachineFiles, GiveEverySizeAndRate) {
     memory = "1000GiB"
     cores = 64
     bandwidth = "200GB/s"
+    isa = "AMX"
     [[gpu]]
     memory = "80 GB"
     link = "25GB/s"
     display = true
+    bandwidth = "1000GB/s"
+    name = " RTX 4090 "
     [[gpu]]
     memory = 1024
+    name = 3090
     [disk]
     free = "2.5TiB"
     bandwidth = "3GB/s")");
-  EXPECT_THAT(machine, testing::FieldsAre(1000 * kGiB, 64, 200e9, testing::SizeIs(2), 2560 * kGiB, 3e9));
-  EXPECT_THAT(machine.gpus.at(0), testing::FieldsAre(80'000'000'000, 25e9, true));
-  EXPECT_THAT(machine.gpus.at(1), testing::FieldsAre(1024, std::nullopt, false));
+  EXPECT_THAT(machine, testing::FieldsAre(1000 * kGiB, 64, 200e9, testing::SizeIs(2), 2560 * kGiB, 3e9, "amx", false));
+  EXPECT_THAT(machine.gpus.at(0), testing::FieldsAre(80'000'000'000, 25e9, true, 1e12, "RTX 4090"));
+  EXPECT_THAT(machine.gpus.at(1), testing::FieldsAre(1024, std::nullopt, false, std::nullopt, "3090"));
 }
 
 TEST(MachineFiles, NeedOnlyTheHostsMemory) {
   EXPECT_THAT(machine_of("host.memory = '8G'"),
-              testing::FieldsAre(8 * kGiB, 8, std::nullopt, testing::IsEmpty(), 0, std::nullopt));
+              testing::FieldsAre(8 * kGiB, 8, std::nullopt, testing::IsEmpty(), 0, std::nullopt, "avx2", false));
   EXPECT_EQ(machine_of("host.memory = '8G'\n[gpu]\nmemory = '1G'").gpus.size(), 1);
+}
+
+TEST(MachineFiles, AUnifiedGpuHasTheHostsMemory) {
+  for (const std::string gpu : {"", "gpu.name = 'GB10'"}) {
+    EXPECT_EQ(machine_of("host = {memory = '8G', unified = true}\n" + gpu).gpus.at(0).memory, 8 * kGiB);
+  }
 }
 
 TEST(MachineFiles, AMistakeIsNamedWithItsLine) {
@@ -213,6 +223,10 @@ TEST(MachineFiles, AMistakeIsNamedWithItsLine) {
                                     {"gpu.memory = -1", "gpu.memory is not a size"},
                                     {"gpu = [{link = '1GB/s'}]", "gpu.memory is missing"},
                                     {"gpu = {memory = 1, display = 'yes'}", "gpu.display is not true or false"},
+                                    {"gpu = {memory = 1, name = ''}", "gpu.name is not a name"},
+                                    {"gpu = {memory = 1, name = true}", "gpu.name is not a name"},
+                                    {"host.isa = 'sse'", "host.isa is not one of"},
+                                    {"gpu = [{}, {}]\nhost.unified = true", "only one GPU"},
                                     {"gpu = [8]", "gpu is not a section"},
                                     {"disk = '1TB'", "disk is not a section"},
                                     {"[disk", "machine.toml"}}) {

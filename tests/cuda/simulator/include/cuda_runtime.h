@@ -111,6 +111,8 @@ enum cudaError_t {
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrKernelExecTimeout,
+  cudaDevAttrMemoryClockRate,
+  cudaDevAttrGlobalMemoryBusWidth,
   cudaDevAttrCanUseHostPointerForRegisteredMem
 };
 enum cudaDataType { CUDA_R_16F, CUDA_R_32F };
@@ -128,6 +130,7 @@ struct cudaDeviceProp {
   char name[256];
   int major, minor;
   size_t totalGlobalMem;
+  int integrated;
 };
 struct cudaFuncAttributes {
   int ptxVersion;
