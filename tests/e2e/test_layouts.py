@@ -39,7 +39,7 @@ def short_tiers(plan):
 
 
 def layout_for(moraine, model, devices, count, dense_share):
-    """Settings for `count` GPUs that hold half of the experts and that share of the dense weights, with short tiers."""
+    """Short tiers, on `count` GPUs that hold half of the experts and that share of the dense weights."""
     plan = plan_of(moraine, model, emulated(1))
     settings = [devices, f"experts.vram={expert_bytes(model) // 2 // count}", *short_tiers(plan)]
     if dense_share < 1:

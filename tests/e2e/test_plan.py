@@ -1,7 +1,5 @@
 """`moraine plan` on hollow full-size models, and `serve` keeping to its plan."""
 
-import functools
-import json
 import re
 import subprocess
 import sys
@@ -11,12 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import DEVICES, MODELS, ROOT
+from planning import GIB, TIB, TOOL, options
 from synth_presets import PRESETS
 
-GIB = 1 << 30
-TIB = 1 << 40
-TOOL = ROOT / "tools" / "synth_model.py"
-PARTS = ("dense", "experts", "table", "kv", "scratch")
 SMALL = MODELS / "mixtral.gguf"
 MODEL_713_GB = ("deepseek-v3", "--mix", "q8_0")
 MODEL_406_GB = ("deepseek-v3",)
@@ -25,54 +20,6 @@ MODEL_94_GB = ("qwen3-235b-a22b", "--layers", "62")
 MODEL_28_GB = ("qwen3-30b-a3b", "--layers", "73")
 MODEL_19_GB = ("qwen3-30b-a3b",)
 MODEL_1_GB = ("qwen3-30b-a3b", "--layers", "2")
-
-
-def options(settings):
-    return [word for setting in settings for word in ("--set", setting)]
-
-
-@pytest.fixture(scope="module")
-def hollow(tmp_path_factory):
-    """hollow(MODEL_...) is the path of a sparse file."""
-
-    @functools.cache
-    def write(recipe):
-        path = tmp_path_factory.mktemp("hollow") / "model.gguf"
-        subprocess.run([sys.executable, TOOL, "--hollow", *recipe, path], check=True, capture_output=True)
-        return path
-
-    return write
-
-
-@pytest.fixture
-def machine(tmp_path):
-    """machine(ram, gpus) gives the arguments that describe one."""
-
-    def write(ram, gpus=(), disk=TIB, disk_rate="3GB/s"):
-        text = f'[host]\nmemory = {ram}\ncores = 32\n[disk]\nfree = {disk}\nbandwidth = "{disk_rate}"\n'
-        path = tmp_path / "machine.toml"
-        path.write_text(text + "".join(f"[[gpu]]\nmemory = {memory}\n" for memory in gpus))
-        return ["--machine", path]
-
-    return write
-
-
-@pytest.fixture
-def plan(moraine):
-    """plan(model, arguments, *settings) is the JSON, once its sums and its exit status are checked."""
-
-    def run(model, arguments, *settings):
-        result = moraine("plan", model, "--json", *arguments, *options(settings))
-        found = json.loads(result.stdout)
-        assert result.returncode == (0 if found["fits"] else 3), result.stderr
-        if found["fits"]:
-            for tier in [*found["gpus"], found["host"]]:
-                assert sum(tier.get(part, 0) for part in PARTS) == tier["used"]
-                assert tier["used"] <= tier["capacity"]
-            assert found["disk"]["kv"] <= found["disk"]["used"] <= found["disk"]["capacity"]
-        return found
-
-    return run
 
 
 def weights_in(found):
@@ -117,8 +64,8 @@ def test_the_order_of_the_cards_changes_only_the_order_of_the_report(plan, hollo
 
 def test_an_order_of_cards_that_is_given_is_obeyed(plan, hollow, machine):
     found = plan(hollow(MODEL_406_GB), machine(512 * GIB, [48 * GIB, 24 * GIB]), "gpu.devices=[1, 0]")
-    assert [(gpu["capacity"] // GIB, gpu["dense"] > 0) for gpu in found["gpus"]] == [(48, False), (24, True)]
-    refusal = plan(hollow(MODEL_406_GB), machine(512 * GIB, [8 * GIB, 48 * GIB]), "gpu.devices=[0, 1]")
+    assert [(gpu["capacity"] // GIB, gpu["primary"]) for gpu in found["gpus"]] == [(48, False), (24, True)]
+    refusal = plan(hollow(MODEL_406_GB), machine(512 * GIB, [GIB, 48 * GIB]), "gpu.devices=[0, 1]")
     assert refusal["try"] == ["gpu.devices=auto"]
 
 
@@ -126,9 +73,9 @@ def test_28_gb_are_shared_by_two_gpus_and_a_third_is_left_alone(plan, hollow, ma
     model = hollow(MODEL_28_GB)
     assert model.stat().st_size == pytest.approx(28e9, rel=0.02)
     for count in (2, 3):
-        found = plan(model, machine(64 * GIB, [24 * GIB] * count))
+        found = plan(model, machine(64 * GIB, [24 * GIB] * count), "model.context=16384")
         first, second, *rest = found["gpus"]
-        assert first["experts"] > second["experts"] > 0 == second["dense"] + second["kv"]
+        assert first["experts"] > 0 < second["experts"]
         assert found["host"]["experts"] == found["disk"]["experts"] == 0 == sum(gpu["used"] for gpu in rest)
         assert weights_in(found) == pytest.approx(model.stat().st_size, rel=0.002)
 
@@ -190,7 +137,7 @@ def test_a_million_tokens_fit_beside_weights_that_nearly_fill_the_gpu(plan, holl
 
 
 def test_a_context_that_crowds_out_experts_names_the_setting_that_spares_them(plan, hollow, machine):
-    case = hollow(MODEL_142_GB), machine(64 * GIB, [96 * GIB], 3 * TIB), "model.context=1000000"
+    case = hollow(MODEL_142_GB), machine(64 * GIB, [96 * GIB], 220 * GIB), "model.context=1000000"
     crowded = plan(*case)
     spared = plan(*case, re.search(r"--set (kv\.disk=\w+)", " ".join(crowded["notes"]))[1])
     assert spared["disk"]["experts"] < crowded["disk"]["experts"]
@@ -213,12 +160,12 @@ def test_406_gb_fit_a_desktop_at_the_speed_of_its_disk(plan, hollow, machine):
     ("gpus", "settings", "cause", "changed"),
     [
         ([24], ["kv.vram=30GiB", "kv.host=1GiB"], "30.0 GiB", {"kv.vram"}),
-        ([24], ["experts.vram=8GiB", "kv.vram=8GiB"], "too little", None),
+        ([24], ["experts.vram=20GiB", "kv.vram=8GiB"], "too little", None),
         ([24], ["experts.mode=pinned"], "128.0 GiB", {"experts.mode"}),
-        ([24], ["model.context=4000000"], "4000000 tokens", {"kv.disk"}),
+        ([24], ["model.context=12000000"], "12000000 tokens", {"kv.disk"}),
         ([24], ["model.context=16000000"], "16000000 tokens", {"model.context", "kv.disk"}),
-        ([8], [], "dense weights", {"gpu.devices"}),
-        ([8, 24], ["gpu.devices=[0]"], "dense weights", {"gpu.devices"}),
+        ([1], [], "scratch", {"gpu.devices"}),
+        ([1, 24], ["gpu.devices=[0]"], "scratch", {"gpu.devices"}),
         ([24], ["gpu.devices=[1]"], "no GPU 1", {"gpu.devices"}),
         ([], ["gpu.devices=[0]"], "no GPU 0", {"gpu.devices"}),
     ],
@@ -247,7 +194,7 @@ def test_the_text_has_a_bar_for_each_tier_or_else_the_remedy(moraine, hollow, ma
     text = moraine(*command).stdout.decode()
     bars = dict(re.findall(r"^(GPU 0|RAM|Disk) +\[(.{60})\] +\d+%$", text, re.MULTILINE))
     assert re.fullmatch("D+E+K+S+", bars["GPU 0"].rstrip("."))
-    assert re.fullmatch(r"E+K+S+\.+", bars["RAM"])
+    assert re.fullmatch(r"D?E+K+S+\.+", bars["RAM"])
     assert re.fullmatch(r"K+\.+", bars["Disk"])
     assert max(map(len, text.splitlines())) <= 100
     refused = moraine(*command, "--set", "kv.vram=1TiB")

@@ -1,0 +1,114 @@
+"""Plans with no settings for machines of every shape, and the figures that a buyer reads in them."""
+
+import json
+
+import pytest
+
+from answers import answer, assert_equal, prompt_of
+from harness import MODELS
+from planning import GIB
+
+V3_Q8_0 = ("deepseek-v3", "--mix", "q8_0")
+QWEN3_30B = ("qwen3-30b-a3b",)
+QWEN3_235B = ("qwen3-235b-a22b",)
+
+
+def kv_tokens_in_vram(found):
+    return sum(gpu["kv"] + gpu["shared"] for gpu in found["gpus"]) // found["kv_bytes_per_token"]
+
+
+@pytest.fixture
+def described(tmp_path):
+    def write(text):
+        (tmp_path / "described.toml").write_text(text)
+        return ["--machine", tmp_path / "described.toml"]
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ram", "gpus"),
+    [
+        (("qwen3.5-27b", "--mix", "q8_0"), 64, [24, 24]),
+        (("deepseek-v4-flash",), 256, [8]),
+        (V3_Q8_0, 1000, [16]),
+        (V3_Q8_0, 1000, [12, 12]),
+        (V3_Q8_0, 1000, [80] * 8),
+        (QWEN3_30B, 64, [24, 24]),
+    ],
+)
+def test_no_card_is_refused_or_left_idle(plan, hollow, machine, recipe, ram, gpus):
+    found = plan(hollow(recipe), machine(ram * GIB, [size * GIB for size in gpus]))
+    assert found["device"] == "cuda" and found["disk"]["experts"] == 0
+    assert all(gpu["used"] > 0.95 * gpu["capacity"] for gpu in found["gpus"])
+    runs = sorted((gpu["first_layer"], gpu["layers"]) for gpu in found["gpus"] if gpu["layers"])
+    assert [first for first, _ in runs] == [0] + [first + count for first, count in runs[:-1]]
+
+
+def test_a_dense_model_and_its_context_are_split_over_two_cards(plan, hollow, machine):
+    model = hollow(("qwen3.5-27b", "--mix", "q8_0"))
+    assert model.stat().st_size > 27e9
+    both, one = (plan(model, machine(64 * GIB, [24 * GIB] * count)) for count in (2, 1))
+    assert all(gpu["dense"] > 10 * GIB for gpu in both["gpus"])
+    assert kv_tokens_in_vram(both) >= both["context"]
+    assert both["host"]["dense"] < 2 * GIB < one["host"]["dense"]
+    assert both["predicted"]["decode_tps"] > 1.25 * one["predicted"]["decode_tps"]
+    assert any("stay in RAM" in note for note in one["notes"])
+
+
+def test_a_stated_context_gets_the_vram_that_a_hand_would_give_it(plan, hollow, machine):
+    case = hollow(QWEN3_235B), machine(256 * GIB, [24 * GIB]), "model.context=65536"
+    automatic, by_hand = plan(*case)["predicted"], plan(*case, "kv.vram=12GiB")["predicted"]
+    assert automatic["depths"][-1]["tokens"] == 65536
+    assert by_hand["depths"][-1]["decode_tps"] <= 1.05 * automatic["depths"][-1]["decode_tps"]
+    assert by_hand["decode_tps"] <= 1.05 * automatic["decode_tps"]
+
+
+def test_a_short_chat_has_the_cache_that_a_long_one_borrows(plan, hollow, machine):
+    (gpu,) = plan(hollow(QWEN3_235B), machine(256 * GIB, [24 * GIB]))["gpus"]
+    assert gpu["kv"] < GIB and gpu["experts"] >= gpu["shared"] > 10 * GIB
+
+
+def test_a_named_card_is_priced_by_its_bandwidth(plan, hollow, described):
+    def plan_on(keys):
+        text = f'[host]\nmemory = "64GiB"\n[[gpu]]\nmemory = "24GiB"\n{keys}'
+        return plan(hollow(QWEN3_30B), described(text))
+
+    slow, fast, unknown = (plan_on(f'name = "{name}"') for name in ("NVIDIA L4", "RTX 4090", "Voodoo 2"))
+    assert fast["predicted"]["decode_tps"] > 2 * slow["predicted"]["decode_tps"]
+    given = plan_on('name = "RTX 4090"\nbandwidth = "300GB/s"')
+    assert given["predicted"]["decode_tps"] == pytest.approx(slow["predicted"]["decode_tps"], rel=0.05)
+    sources = [
+        {rate["name"]: rate["source"] for rate in one["rates"]}["VRAM"] for one in (fast, given, unknown)
+    ]
+    assert sources == ["published", "given", "assumed"]
+    assert any("Voodoo 2" in note for note in unknown["notes"])
+    speeds = [depth["decode_tps"] for depth in fast["predicted"]["depths"]]
+    assert len(speeds) >= 3 and speeds == sorted(speeds, reverse=True)
+    first_token = fast["predicted"]["first_token"]
+    assert first_token["seconds"] > first_token["prompt_tokens"] / fast["predicted"]["prefill_tps"] / 2
+
+
+def test_a_slow_plan_leads_with_its_speed_and_the_cause(moraine, hollow, machine):
+    text = moraine("plan", hollow(("deepseek-v3",)), *machine(128 * GIB, [24 * GIB])).stdout.decode()
+    assert text.startswith("It is slow: about 0.") and "read from disk" in text.splitlines()[0]
+
+
+@pytest.mark.parametrize("recipe", [("gpt-oss-120b",), QWEN3_235B])
+def test_unified_memory_holds_one_copy(plan, hollow, described, recipe):
+    model = hollow(recipe)
+    found = plan(model, described('[host]\nmemory = "120GiB"\nunified = true\n[[gpu]]\nname = "DGX Spark"'))
+    tiers = [*found["gpus"], found["host"]]
+    assert sum(tier["used"] for tier in tiers) <= 120 * GIB
+    weights = sum(tier["dense"] + tier["experts"] for tier in tiers) + found["disk"]["experts"]
+    assert weights == pytest.approx(model.stat().st_size, rel=0.02)
+
+
+def test_a_gpu_that_shares_ram_is_noticed_and_answers_rightly(serve, simulate, moraine):
+    model, prompt = MODELS / "mixtral.gguf", prompt_of(20, 1)
+    expected = answer(serve(model), prompt)[0]
+    simulate("unified")
+    settings = ["--set=gpu.devices=[0]", "--set=model.context=256", "--set=kv.disk=0"]
+    found = json.loads(moraine("plan", model, "--json", *settings).stdout)
+    assert found["host"]["unified"] and found["host"]["kv"] == found["host"]["experts"] == 0
+    assert_equal(answer(serve(model, *settings), prompt)[0], expected)
