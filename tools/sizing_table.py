@@ -100,7 +100,7 @@ def speeds(plan: Plan) -> str:
 
 
 def tokens_in_vram(plan: Plan) -> str:
-    tokens = plan["gpus"][0]["kv"] // plan["kv_bytes_per_token"]
+    tokens = (plan["gpus"][0]["kv"] + plan["gpus"][0]["shared"]) // plan["kv_bytes_per_token"]
     return "all" if tokens >= plan["context"] else f"{tokens // 1000:,}k"
 
 
