@@ -12,7 +12,7 @@ for group in "$@"; do
       wanted+=(g++ make cmake ninja-build ccache pkg-config "$BOOST" libbenchmark-dev libcli11-dev libeigen3-dev
         libfmt-dev libgmock-dev libgtest-dev libhwloc-dev libpcre2-dev libsimde-dev libspdlog-dev libtbb-dev
         libtomlplusplus-dev liburing-dev libxxhash-dev nlohmann-json3-dev ca-certificates libcurl4-openssl-dev libssl-dev
-        libedit-dev libutf8proc-dev python3)
+        libedit-dev libutf8proc-dev python3 libjs-marked node-dompurify)
       ;;
     python) wanted+=(ca-certificates python3 python3-venv) ;;
     lint) wanted+=(clang-format-19 clang-tidy-19) ;;

@@ -14,6 +14,7 @@ constexpr std::array kRoutes = {
     Route{"GET", "/status", get_status},
     Route{"GET", "/metrics", get_metrics},
     Route{"GET", "/", get_dashboard},
+    Route{"GET", "/chat", get_chat_page},
     Route{"POST", "/profile", take_profile},
     Route{"GET", "/v1/models", list_models},
     Route{"GET", "/models", list_models},

@@ -40,6 +40,9 @@ using Handler = void (*)(const Call&);
 bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::string& error_body);
 void take_profile(const Call& call);
 
+// chat_page.cpp
+void get_chat_page(const Call& call);
+
 // metrics.cpp
 void get_metrics(const Call& call);
 

@@ -1,10 +1,10 @@
-/* global TextDecoderStream, data, byId, fill, element, bytes, short, percent, meter, balance, plot, line, TIERS */
+/* global byId, fill, say, element, bytes, short, percent, meter, balance, plot, line, TIERS */
+/* global call, describeLoad, describeProgress */
+const { shares } = JSON.parse(byId("data").textContent);
 const HISTORY_SECONDS = 120;
 const RECENT_SECONDS = 10;
-const samples = []; // of /status, the newest last
-
-// A URL with credentials in it cannot be fetched, and the browser sends those that it was given anyway.
-const address = (path) => new URL(path, location.origin + location.pathname);
+const samples = []; // of one model's /status, the newest last
+let chosen = ""; // the model that the user picked, or "" for the server's choice
 
 // The numbers of `now` less those of `before`, at any depth.
 function since(now, before) {
@@ -46,7 +46,7 @@ function showBalance(name, title, now, recent) {
   if (phase.tokens === 0) return fill(name, element("h2", {}, title), element("p", { class: "faint" }, "Nothing yet."));
   const speed = `${title}: ${short((1000 * phase.tokens) / phase.wall_ms)} tok/s `;
   const heading = element("h2", {}, speed, element("span", { class: "faint" }, phase === lately ? `last ${RECENT_SECONDS} s` : "since start"));
-  return fill(name, heading, ...balance(phase, data.shares, now.device !== "cpu"));
+  return fill(name, heading, ...balance(phase, shares, now.device !== "cpu"));
 }
 
 function showPlacement({ kv, experts, tokens }) {
@@ -65,106 +65,93 @@ function showPlacement({ kv, experts, tokens }) {
   );
 }
 
-function timeLeft(seconds) {
-  if (seconds === null) return "starting";
-  const whole = Math.ceil(seconds);
-  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor(whole / 60) % 60];
-  const two = (number) => String(number).padStart(2, "0");
-  return `${hours > 0 ? `${hours}:${two(minutes)}` : minutes}:${two(whole % 60)} left`;
+function progressBar(task) {
+  const { title, done, all } = task;
+  const bar = meter(title, describeProgress(task), all > 0 ? done / all : 0, "gpu");
+  const value = all > 0 ? { "aria-valuenow": Math.round((100 * done) / all) } : {};
+  return element("div", { role: "progressbar", "aria-label": title, ...value }, bar);
 }
 
-// Each task is [its title, what is done, what there is to do, the seconds left].
-function showProgress(tasks) {
+function showProgress({ loading, prompts = [] }) {
+  const tasks = prompts.map(({ tokens, done, seconds_left: left }) => (
+    { title: `Reading a prompt: ${tokens} tokens`, done, all: tokens, left }
+  ));
+  if (loading) {
+    const load = describeLoad(loading);
+    tasks.unshift(load.all > 0 ? { ...load, title: `${load.title}: ${bytes(load.all)}` } : load);
+  }
   byId("progress").hidden = tasks.length === 0;
-  const bar = ([title, done, all, left]) => meter(title, `${percent(done, all)}, ${timeLeft(left)}`, done / all, "gpu");
-  fill("progress", ...tasks.map(bar));
+  fill("progress", ...tasks.map(progressBar));
 }
 
-function showLoading({ task = "loading", bytes: all = 0, done = 0, seconds_left: left = null }) {
-  showProgress([[`${task[0].toUpperCase()}${task.slice(1)}${all > 0 ? `: ${bytes(all)}` : ""}`, done, all, left]]);
+function showChoice({ model, models = [] }) {
+  const names = models.filter(({ loaded }) => loaded).map(({ name }) => name);
+  const choice = byId("choice");
+  choice.hidden = names.length < 2;
+  // New options would close the list while the user has it open.
+  const isCurrent = names.length === choice.length && names.every((name, index) => choice[index].value === name);
+  if (!isCurrent) fill("choice", ...names.map((name) => element("option", { value: name }, name)));
+  if (choice.value !== model) choice.value = model;
 }
 
-function show(now) {
-  for (const section of document.querySelectorAll("main > section")) section.hidden = false; // A hidden plot has no width.
-  showProgress(now.prompts.map(({ tokens, done, seconds_left: left }) => [`Reading a prompt: ${tokens} tokens`, done, tokens, left]));
-  const restarted = samples.length > 0 && now.balance.prefill.wall_ms < samples[samples.length - 1].balance.prefill.wall_ms;
-  while (samples.length > 0 && (restarted || now.time - samples[0].time > HISTORY_SECONDS)) samples.shift();
+function showModel(now) {
+  const last = samples[samples.length - 1];
+  const startsAnew = last && (now.model !== last.model || now.balance.prefill.wall_ms < last.balance.prefill.wall_ms);
+  while (samples.length > 0 && (startsAnew || now.time - samples[0].time > HISTORY_SECONDS)) samples.shift();
   samples.push(now);
   const recent = samples.find((sample) => now.time - sample.time <= RECENT_SECONDS);
-  document.title = `${now.model}: Moraine`;
-  fill("model", now.model);
-  fill("machine", `${now.device_name}; ${now.threads} ${now.isa} threads; a context of ${now.context} tokens.`);
   showSpeed(now, recent);
   showBalance("decode", "Decode", now, recent);
   showBalance("prefill", "Prefill", now, recent);
   showPlacement(now);
 }
 
-async function call(path, options) {
-  const response = await fetch(address(path), options);
-  if (response.ok) return response;
-  const { error, loading } = await response.json();
-  throw Object.assign(new Error(error.message), { loading });
+// `now` has no `model` while none is loaded.
+function show(now) {
+  const hasModel = "model" in now;
+  document.title = hasModel ? `${now.model}: Moraine` : "Moraine";
+  say("model", hasModel ? now.model : "Moraine");
+  say("machine", hasModel ? `${now.device_name}; ${now.threads} ${now.isa} threads; a context of ${now.context} tokens.` : "");
+  showChoice(now);
+  showProgress(now);
+  byId("idle").hidden = hasModel || Boolean(now.loading);
+  for (const section of document.querySelectorAll("[data-model]")) section.hidden = !hasModel;
+  if (hasModel) showModel(now); // Only now, since a hidden plot has no width.
+  else samples.length = 0;
 }
 
-async function poll() {
-  let loading = null;
+async function fetchStatus() {
   try {
-    if (!document.hidden) show({ ...(await (await call("status")).json()), time: performance.now() / 1000 });
-    fill("trouble");
+    return await (await call(chosen ? `status?model=${encodeURIComponent(chosen)}` : "status")).json();
   } catch (error) {
-    ({ loading } = error);
-    fill("trouble", loading ? "" : `No status from the server: ${error.message}`);
-    if (loading) showLoading(loading);
-    else showProgress([]);
-  }
-  for (const section of document.querySelectorAll("main > section:not(#progress)")) section.hidden = Boolean(loading);
-  setTimeout(poll, 1000);
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = "", piece; !(piece = await reader.read()).done;) {
-    const lines = (unread + piece.value).split("\n");
-    unread = lines.pop();
-    for (const text of lines) if (text.startsWith("data: {")) yield JSON.parse(text.slice("data: ".length));
+    if (!chosen && error.loading) return { loading: error.loading };
+    if (!chosen || !error.status) throw error;
+    chosen = ""; // The server refused the name, so that model is no longer loaded.
+    return fetchStatus();
   }
 }
 
-async function ask(prompt, signal) {
-  const messages = [{ role: "user", content: prompt }];
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true }, max_tokens: 2048 });
-  const response = await call("v1/chat/completions", { method: "POST", headers: { "Content-Type": "application/json" }, body, signal });
-  for await (const { choices, timings, error } of events(response)) {
-    if (error) throw new Error(error.message);
-    for (const { delta } of choices) {
-      byId("reasoning").append(delta.reasoning_content || "");
-      byId("reply").append(delta.content || "");
+let polls = 0;
+
+// An answer is dropped if a later poll has begun, as when the user picks another model.
+async function poll() {
+  const turn = ++polls;
+  try {
+    const now = document.hidden ? null : await fetchStatus();
+    if (now && turn === polls) {
+      if (now.model !== chosen) chosen = "";
+      show({ ...now, time: performance.now() / 1000 });
+      say("trouble", "");
     }
-    if (timings) {
-      fill("timings", `${timings.prompt_n} prompt tokens in ${short(timings.prompt_ms)} ms and ${timings.cache_n} cached; ` +
-        `${timings.predicted_n} tokens at ${short(timings.predicted_per_second)} tok/s` +
-        (timings.draft_n > 0 ? `; ${timings.draft_n_accepted} of ${timings.draft_n} drafts accepted` : ""));
-    }
+  } catch (error) {
+    say("trouble", `No status from the server: ${error.message}`);
+    showProgress({});
   }
+  setTimeout(() => turn === polls && poll(), 1000);
 }
 
-function setUpPrompt() {
-  let asking = null;
-  const finish = () => {
-    asking = null;
-    fill("send", "Send");
-  };
-  byId("try").onsubmit = (event) => {
-    event.preventDefault();
-    if (asking) return asking.abort();
-    asking = new AbortController();
-    for (const id of ["reasoning", "reply", "timings"]) fill(id);
-    fill("send", "Stop");
-    const explain = (error) => fill("timings", error.name === "AbortError" ? "Stopped." : error.message);
-    return ask(byId("prompt").value, asking.signal).catch(explain).finally(finish);
-  };
-}
-
-setUpPrompt();
+byId("choice").onchange = () => {
+  chosen = byId("choice").value;
+  poll();
+};
 poll();

@@ -1,9 +1,8 @@
-/* exported data, byId, fill, shape, bytes, meter, balance, plot, line, TIERS */
-// What both pages draw with. Text reaches a page only as text nodes.
+/* exported byId, fill, say, shape, bytes, meter, balance, plot, line, TIERS */
+// What the pages draw with. Text reaches a page through these only as text nodes.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
 const colour = (share) => `var(--${share})`;
 const TIERS = [["VRAM", "gpu"], ["RAM", "cpu_experts"], ["Disk", "disk_experts"]];
 
@@ -16,6 +15,12 @@ const element = (tag, attributes, ...children) => dress(document.createElement(t
 const shape = (tag, attributes, ...children) =>
   dress(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const fill = (id, ...children) => byId(id).replaceChildren(...children);
+
+// Sets the text of an element, given itself or by its id. The same text is left alone, or a screen reader would repeat it.
+function say(target, text) {
+  const node = typeof target === "string" ? byId(target) : target;
+  if (node.textContent !== text) node.textContent = text;
+}
 
 const short = (value) => String(Number(value.toPrecision(3)));
 const percent = (part, whole) => `${whole > 0 ? Math.round((100 * part) / whole) : 0}%`;

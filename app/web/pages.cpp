@@ -8,6 +8,9 @@ constexpr std::string_view kReportPage =
 constexpr std::string_view kDashboardPage =
 #include <generated/dashboard.inc>
     ;
+constexpr std::string_view kChatPage =
+#include <generated/chat.inc>
+    ;
 
 std::string with_data(std::string_view page, const Json& data) {
   constexpr std::string_view kPlace = "{{data}}";

@@ -7,6 +7,7 @@ namespace moraine::web {
 
 extern const std::string_view kReportPage;
 extern const std::string_view kDashboardPage;
+extern const std::string_view kChatPage;  // takes no data
 
 // The page with `data` in it, which stays data whatever its strings hold.
 std::string with_data(std::string_view page, const Json& data);

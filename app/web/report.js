@@ -1,5 +1,5 @@
-/* global data, byId, fill, element, shape, colour, swatch, bytes, short, percent, row, meter, balance, plot, line, TIERS */
-const { summary, detail, steps } = data;
+/* global byId, fill, element, shape, colour, swatch, bytes, short, percent, row, meter, balance, plot, line, TIERS */
+const { summary, detail, steps } = JSON.parse(byId("data").textContent);
 const hasGpu = summary.device !== "cpu";
 
 function draftLines(speculation) {

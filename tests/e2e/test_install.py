@@ -135,6 +135,7 @@ def test_the_deb_holds_the_tree_and_needs_no_nvidia_package(build, prefix, tmp_p
         "share/zsh/site-functions/_moraine",
     }
     assert {UNIT, "share/doc/moraine/docs/README.md", "share/moraine/examples/server.toml"} < files(prefix)
+    assert files(root / "usr/share/doc/moraine/licenses") == {"libjs-marked", "node-dompurify"}
     assert 'ExecStart="/usr/bin/moraine"' in (root / "usr" / UNIT).read_text()
     assert_answers(root / "usr", tmp_path)
     settings = root / (root / "DEBIAN/conffiles").read_text().strip("/\n")
