@@ -1,5 +1,6 @@
 // Four bytes of options, then: a line for each change to a small vocabulary, FF, a stop string, FF, text.
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/utf8.h"
@@ -13,10 +14,25 @@ namespace {
 
 using test::TestVocabulary;
 
+// Sets one byte of the charsmap, or with nothing to set it to, cuts the charsmap short there.
+void damage_charsmap(TestVocabulary& vocabulary, Input line) {
+  const auto key = vocabulary.keys.find("precompiled_charsmap");
+  if (key == vocabulary.keys.end()) return;
+  auto& bytes = std::get<std::vector<int64_t>>(key->second);
+  if (bytes.empty()) return;
+  const size_t high = line.pick(256), at = (high << 8 | line.pick(256)) % bytes.size();
+  if (line.empty()) {
+    bytes.resize(at);
+  } else {
+    bytes[at] = line.pick(256);
+  }
+}
+
 // The first character says what to do with the others.
 void change(TestVocabulary& vocabulary, Input line) {
   constexpr std::array kRoles = {"bos_token_id", "eos_token_id", "unknown_token_id", "eot_token_id", "eom_token_id"};
   constexpr std::array kFlags = {"add_bos_token", "add_eos_token", "add_space_prefix"};
+  constexpr std::array kNormalizers = {"remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"};
   const int action = line.pick(256);
   if (action == 'm') {
     const std::string left(line.part(' '));
@@ -33,8 +49,15 @@ void change(TestVocabulary& vocabulary, Input line) {
     if (vocabulary.merges.empty())
       vocabulary.keys.insert_or_assign("model", std::string("gemma4"));  // Only byte-level ones begin with merges.
     vocabulary.merges.emplace_back(line.rest());
+  } else if (action == 'W' || action == 'U') {
+    vocabulary = action == 'W' ? TestVocabulary::wordpiece() : TestVocabulary::unigram();
+  } else if (action == 'n') {
+    const char* flag = kNormalizers[line.pick(kNormalizers.size())];
+    vocabulary.keys[flag] = line.flip();
+  } else if (action == 'c') {
+    damage_charsmap(vocabulary, line);
   } else if (action == 'x') {
-    const int byte = line.pick(256);
+    const int byte = line.pick(std::min<size_t>(256, vocabulary.tokens.size()));
     vocabulary.tokens[byte] = line.rest();
   } else {
     const int score = line.pick(256);
@@ -62,6 +85,18 @@ void check_streaming(const Tokenizer& tokenizer, std::span<const TokenId> tokens
   require(streamed == whole.substr(0, end) && stream.stopped().has_value() == (end != std::string::npos), streamed);
 }
 
+// WordPiece and Unigram lose text, so there is no round trip. Of the control tokens, text makes only the unknown one.
+void check_lossy(const Tokenizer& tokenizer, const std::string& text) {
+  const std::vector<TokenId> tokens = tokenizer.encode(text);
+  std::set<TokenId> controls;
+  for (const TokenId token : tokens) {
+    if (tokenizer.is_control(token)) controls.insert(token);
+  }
+  require(controls.size() <= 1);
+  const TokenPair pair = tokenizer.join_pair(tokens, tokens);
+  require(std::ranges::equal(std::span(pair.tokens).subspan(pair.second, tokens.size()), tokens));
+}
+
 }  // namespace
 
 void try_input(Input input) {
@@ -79,7 +114,11 @@ void try_input(Input input) {
   require(std::ranges::all_of(marked, [&](TokenId token) { return token >= 0 && token < tokenizer.size(); }));
   check_streaming(tokenizer, marked, stop);
 
+  if (const auto& model = std::get<std::string>(vocabulary.keys.at("model")); model == "bert" || model == "t5") {
+    return check_lossy(tokenizer, text);
+  }
   // What follows needs a token for every byte.
+  if (vocabulary.tokens.size() < base.tokens.size()) return;
   if (!std::equal(base.tokens.begin(), base.tokens.end(), vocabulary.tokens.begin())) return;
   const ByteRange plain{std::min(plain_start, text.size()), std::min(plain_start + plain_size + 1, text.size())};
   const std::vector<TokenId> guarded = tokenizer.encode(text, {.parse_control = true, .plain = {&plain, 1}});

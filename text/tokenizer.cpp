@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/ascii.h"
 #include "core/error.h"
@@ -15,11 +16,21 @@
 namespace moraine {
 namespace {
 
+// add_sep_token says whether a pair has a second separator, which the kind of tokenizer decides here.
+constexpr auto kWordPieceKeys =
+    std::to_array<std::string_view>({"normalizer.lowercase", "normalizer.strip_accents", "add_sep_token"});
+constexpr auto kUnigramKeys =
+    std::to_array<std::string_view>({"remove_extra_whitespaces", "precompiled_charsmap", "add_sep_token"});
+
 // What a value of tokenizer.ggml.model stands for.
 struct TokenizerModel {
   Spelling spelling;
   decltype(&make_sentencepiece) make_encoder;
   bool needs_bos = false;  // whatever the file says, since some files of Gemma 4 wrongly say no
+  bool needs_eos = false;  // whatever the file says, since llama.cpp reads neither flag for WordPiece
+  bool adds_eos_by_default = false;
+  int pair_separators = 1;  // how many EOS stand between two texts
+  std::span<const std::string_view> own_keys = {};
 };
 
 TokenizerModel read_model(const Metadata& metadata) {
@@ -29,8 +40,23 @@ TokenizerModel read_model(const Metadata& metadata) {
   if (model == "llama") return {Spelling::kSentencePiece, make_sentencepiece};
   if (model == "gemma4")
     return {.spelling = Spelling::kSentencePiece, .make_encoder = make_character_bpe, .needs_bos = true};
-  metadata.reject(
-      kKey, fmt::format("is {}, expected 'gpt2' (byte-level BPE), 'llama' (SentencePiece) or 'gemma4'", quote(model)));
+  if (model == "bert") {
+    return {.spelling = Spelling::kWordPiece,
+            .make_encoder = make_wordpiece,
+            .needs_bos = true,
+            .needs_eos = true,
+            .own_keys = kWordPieceKeys};
+  }
+  if (model == "t5") {
+    return {.spelling = Spelling::kSentencePiece,
+            .make_encoder = make_unigram,
+            .adds_eos_by_default = true,
+            .pair_separators = 2,
+            .own_keys = kUnigramKeys};
+  }
+  metadata.reject(kKey, fmt::format("is {}, expected 'gpt2' (byte-level BPE), 'llama' (SentencePiece), 'gemma4', "
+                                    "'bert' (WordPiece) or 't5' (Unigram)",
+                                    quote(model)));
 }
 
 std::vector<TokenId> read_suppressed(const Metadata& metadata, const Vocabulary& vocabulary) {
@@ -62,10 +88,12 @@ struct Tokenizer::Parts {
         encoder(model.make_encoder(metadata, vocabulary)),
         suppressed(read_suppressed(metadata, vocabulary)),
         add_bos(read_adds(metadata, "tokenizer.ggml.add_bos_token", vocabulary.bos(), encoder->adds_bos_by_default())),
-        add_eos(read_adds(metadata, "tokenizer.ggml.add_eos_token", vocabulary.eos(), false)),
-        nfc(metadata.get_or("tokenizer.ggml.normalizer.nfc", false)) {
+        add_eos(read_adds(metadata, "tokenizer.ggml.add_eos_token", vocabulary.eos(), model.adds_eos_by_default)),
+        nfc(metadata.get_or("tokenizer.ggml.normalizer.nfc", false)),
+        pair_separators(model.pair_separators) {
     add_bos |= model.needs_bos && vocabulary.bos().has_value();
-    check_tokenizer_keys(metadata, model.spelling);
+    add_eos |= model.needs_eos && vocabulary.eos().has_value();
+    check_tokenizer_keys(metadata, model.spelling, model.own_keys);
   }
 
   Vocabulary vocabulary;
@@ -73,6 +101,7 @@ struct Tokenizer::Parts {
   std::unique_ptr<Encoder> encoder;
   std::vector<TokenId> suppressed;
   bool add_bos, add_eos, nfc;
+  int pair_separators;
 };
 
 Tokenizer::Tokenizer(const Metadata& metadata) : parts_(std::make_unique<Parts>(metadata, read_model(metadata))) {}
@@ -122,6 +151,19 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, const EncodeOption
     if (parts_->add_eos) tokens.push_back(*eos());
   }
   return tokens;
+}
+
+TokenPair Tokenizer::join_pair(std::span<const TokenId> first, std::span<const TokenId> second) const {
+  TokenPair pair;
+  std::vector<TokenId>& tokens = pair.tokens;
+  tokens.reserve(first.size() + second.size() + parts_->pair_separators + 2);
+  if (adds_bos()) tokens.push_back(*bos());
+  tokens.insert(tokens.end(), first.begin(), first.end());
+  if (eos()) tokens.insert(tokens.end(), parts_->pair_separators, *eos());
+  pair.second = static_cast<int>(tokens.size());
+  tokens.insert(tokens.end(), second.begin(), second.end());
+  if (eos()) tokens.push_back(*eos());
+  return pair;
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> tokens) const {

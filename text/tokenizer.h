@@ -21,7 +21,14 @@ struct EncodeOptions {
   std::span<const ByteRange> plain = {};
 };
 
-// Text to tokens and back, from a GGUF file's tokenizer.ggml.* keys: BPE over bytes or characters, or SentencePiece.
+// Two texts as one input, as a reranker takes a query and a document.
+struct TokenPair {
+  std::vector<TokenId> tokens;
+  int second = 0;  // the index of the second text's first token, or of the final separator if that text is empty
+};
+
+// Text to tokens and back, from a GGUF file's tokenizer.ggml.* keys: BPE over bytes or characters, SentencePiece's BPE
+// or Unigram, or WordPiece, whose BOS is [CLS] and whose EOS is [SEP].
 //
 // encode() first finds the special tokens in the text. The runs between them are put in NFC if the file asks for it,
 // and go to an Encoder (tokens/). A *piece* is the bytes that a token stands for. A *control* token, such as
@@ -41,6 +48,10 @@ class Tokenizer {
 
   // Takes any bytes, valid UTF-8 or not. The thread's Supervisor and TokenLimit may end it by throwing.
   std::vector<TokenId> encode(std::string_view text, const EncodeOptions& options = {}) const;
+
+  // Frames two texts that were encoded without `add_special`: [CLS] a [SEP] b [SEP], or with a Unigram vocabulary
+  // <s> a </s></s> b </s>, as XLM-RoBERTa has it. BOS is left out unless adds_bos(), and EOS if there is none.
+  TokenPair join_pair(std::span<const TokenId> first, std::span<const TokenId> second) const;
 
   // The inverse of encode, but for normalization: the pieces joined, control tokens included, without SentencePiece's
   // dummy space at the start. The bytes need not be valid UTF-8 (see to_valid_utf8, and TextStream for replies).

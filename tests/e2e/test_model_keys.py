@@ -194,7 +194,7 @@ def test_other_converters_keys_give_the_same_model(serve, tmp_path, name, keys):
         ("qwen3", "adapter.type", "lora"),
         ("qwen3", "acme.rotated", ["blk.0.attn_q.weight"]),
         ("qwen3", "tokenizer.ggml.pre", "from-the-future"),
-        ("qwen3", "tokenizer.ggml.model", "bert"),
+        ("qwen3", "tokenizer.ggml.model", "rwkv"),
         ("qwen3", "tokenizer.ggml.tokens", None),
         ("qwen3", "tokenizer.ggml.eos_token_id", 1000),
     ],

@@ -52,6 +52,27 @@ TestVocabulary TestVocabulary::sentencepiece() {
   return vocabulary;
 }
 
+TestVocabulary TestVocabulary::wordpiece() {
+  TestVocabulary vocabulary;
+  for (const char* marker : {"[PAD]", "[UNK]", "[CLS]", "[SEP]"}) vocabulary.add(marker, kControl);
+  for (const char* piece : {"▁a", "▁ab", "▁b", "▁A", "▁á", "▁,", "▁中", "a", "ab", "b", "bc", "c"})
+    vocabulary.add(piece);
+  vocabulary.keys = {{"model", "bert"}};
+  return vocabulary;
+}
+
+TestVocabulary TestVocabulary::unigram() {
+  TestVocabulary vocabulary;
+  for (const char* marker : {"<s>", "<pad>", "</s>"}) vocabulary.add(marker, kControl);
+  vocabulary.add("<unk>", kUnknown);
+  for (const char* piece : {"▁a", "bc", "aa"}) vocabulary.add(piece, kNormal, -1);
+  for (const char* piece : {"▁", "▁ab", "a", "b", "c", "é"}) vocabulary.add(piece, kNormal, -2);
+  vocabulary.keys = {{"model", "t5"}};
+  vocabulary.keys["precompiled_charsmap"] =
+      charsmap_of({{"ａ", "a"}, {"e\u0301", "é"}, {"\x01", ""}, {"\u3000", " "}, {"\uFFFD", " "}});
+  return vocabulary;
+}
+
 TokenId TestVocabulary::add(const std::string& spelled, TokenType type, double score) {
   tokens.push_back(spelled);
   types.push_back(type);
@@ -82,6 +103,33 @@ Metadata TestVocabulary::metadata() const {
   metadata.add("tokenizer.ggml.scores", scores);
   metadata.add("tokenizer.ggml.merges", merges);
   return metadata;
+}
+
+// Each node has a block of 256 units for its children.
+std::vector<int64_t> charsmap_of(const std::map<std::string, std::string>& rules) {
+  constexpr uint32_t kBlock = 256, kEndsRule = 1U << 8, kIsValue = 1U << 31;
+  constexpr int kOffsetShift = 10;
+  std::vector<uint32_t> units(2 * kBlock);
+  units[0] = kBlock << kOffsetShift;
+  const auto children = [&](uint32_t node) { return node ^ (units[node] >> kOffsetShift); };
+  std::string replacements;
+  for (const auto& [text, replacement] : rules) {
+    uint32_t node = 0;
+    for (const unsigned char byte : text) {
+      node = children(node) ^ byte;
+      if (units[node] != 0) continue;
+      units[node] = (node ^ units.size()) << kOffsetShift | byte;
+      units.resize(units.size() + kBlock);
+    }
+    units[node] |= kEndsRule;
+    units[children(node)] = kIsValue | replacements.size();
+    replacements.append(replacement).push_back('\0');
+  }
+  units.insert(units.begin(), units.size() * sizeof(uint32_t));
+  std::vector<int64_t> bytes;
+  for (const std::byte byte : std::as_bytes(std::span(units))) bytes.push_back(std::to_integer<int64_t>(byte));
+  for (const unsigned char byte : replacements) bytes.push_back(byte);
+  return bytes;
 }
 
 std::vector<std::string> pieces(const Tokenizer& tokenizer, std::span<const TokenId> tokens) {

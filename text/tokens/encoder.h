@@ -24,5 +24,7 @@ class Encoder {
 std::unique_ptr<Encoder> make_byte_level_bpe(const Metadata& metadata, const Vocabulary& vocabulary);
 std::unique_ptr<Encoder> make_sentencepiece(const Metadata& metadata, const Vocabulary& vocabulary);
 std::unique_ptr<Encoder> make_character_bpe(const Metadata& metadata, const Vocabulary& vocabulary);
+std::unique_ptr<Encoder> make_wordpiece(const Metadata& metadata, const Vocabulary& vocabulary);
+std::unique_ptr<Encoder> make_unigram(const Metadata& metadata, const Vocabulary& vocabulary);
 
 }  // namespace moraine

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "core/error.h"
 #include "core/supervisor.h"
@@ -12,15 +11,6 @@
 
 namespace moraine {
 namespace {
-
-std::vector<double> read_scores(const Metadata& metadata, size_t tokens) {
-  constexpr std::string_view kKey = "tokenizer.ggml.scores";
-  const auto& scores = metadata.get<std::vector<double>>(kKey);
-  if (scores.size() != tokens)
-    metadata.reject(kKey, fmt::format("has {} entries for {} tokens", scores.size(), tokens));
-  if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); })) metadata.reject(kKey, "holds a NaN");
-  return scores;
-}
 
 // Which runs of text get a dummy space before them.
 struct SpacePrefix {
@@ -48,7 +38,7 @@ class SentencePiece final : public Encoder {
   SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary, std::optional<MergeTable> merges)
       : vocabulary_(vocabulary),
         merges_(std::move(merges)),
-        scores_(merges_ ? std::vector<double>() : read_scores(metadata, vocabulary.size())),
+        scores_(merges_ ? std::vector<double>() : read_scores(metadata, vocabulary)),
         space_prefix_(read_space_prefix(metadata, /*by_default=*/!merges_)) {
     for (TokenId token = 0; token < vocabulary.size(); ++token) {
       const std::string_view piece = vocabulary.piece(token);

@@ -14,7 +14,8 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kPrefix = "tokenizer.ggml.";
 
-// Applied where they bear on the kind of vocabulary: `pre` and `merges` by BPE, and `scores` by SentencePiece.
+// Applied where they bear on the kind of vocabulary: `pre` and `merges` by BPE, and `scores` by SentencePiece and
+// Unigram.
 constexpr std::array kApplied = {
     "model"sv,
     "pre"sv,
@@ -59,13 +60,15 @@ void check_key(const Metadata& metadata, const std::string& key) {
   if (const auto flag = std::ranges::find(kUnsupportedFlags, name, &Unsupported::name);
       flag != kUnsupportedFlags.end()) {
     if (!metadata.get<bool>(key)) return;
-    metadata.reject(key, fmt::format("is true, expected false: Moraine cannot {}", flag->feature));
+    metadata.reject(
+        key, fmt::format("is true, expected false: with this kind of tokenizer, Moraine cannot {}", flag->feature));
   }
   if (const auto list = std::ranges::find(kUnsupportedLists, name, &Unsupported::name);
       list != kUnsupportedLists.end()) {
     const size_t size = metadata.get<std::vector<int64_t>>(key).size();
     if (size == 0) return;
-    metadata.reject(key, fmt::format("has {} entries, expected none: Moraine cannot {}", size, list->feature));
+    metadata.reject(key, fmt::format("has {} entries, expected none: with this kind of tokenizer, Moraine cannot {}",
+                                     size, list->feature));
   }
   const bool names_tokens = name.ends_with("_token_id") || name.ends_with("_token_ids");
   if (names_tokens || std::ranges::count(kApplied, name) > 0 || std::ranges::count(kHarmless, name) > 0) return;
@@ -86,9 +89,10 @@ void check_byte_level_prefix(const Metadata& metadata) {
 
 }  // namespace
 
-void check_tokenizer_keys(const Metadata& metadata, Spelling spelling) {
+void check_tokenizer_keys(const Metadata& metadata, Spelling spelling, std::span<const std::string_view> own_keys) {
   for (const auto& [key, value] : metadata.all()) {
-    if (key.starts_with(kPrefix)) check_key(metadata, key);
+    if (!key.starts_with(kPrefix)) continue;
+    if (std::ranges::count(own_keys, std::string_view(key).substr(kPrefix.size())) == 0) check_key(metadata, key);
   }
   if (spelling == Spelling::kByteLevel) check_byte_level_prefix(metadata);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "core/ascii.h"
 #include "core/error.h"
@@ -64,9 +65,32 @@ std::optional<TokenId> read_id(const Metadata& metadata, std::string_view key, i
   return static_cast<TokenId>(*id);
 }
 
+// One of BERT's special tokens. Old files lack its keys, and then it is known by its spelling or has its usual id.
+std::optional<TokenId> read_wordpiece_role(const Metadata& metadata, const std::vector<std::string>& spelled,
+                                           std::initializer_list<std::string_view> roles, std::string_view usual_text,
+                                           TokenId usual_id) {
+  const auto size = static_cast<int>(spelled.size());
+  for (const std::string_view role : roles) {
+    if (const auto id = read_id(metadata, fmt::format("tokenizer.ggml.{}_token_id", role), size)) return id;
+  }
+  const auto found = std::ranges::find(spelled, usual_text);
+  if (found != spelled.end()) return static_cast<TokenId>(found - spelled.begin());
+  return usual_id < size ? std::optional(usual_id) : std::nullopt;
+}
+
+std::string_view without_word_mark(std::string_view spelled) {
+  constexpr std::string_view kMark = "▁";
+  return spelled.substr(spelled.starts_with(kMark) ? kMark.size() : 0);
+}
+
 }  // namespace
 
 void append_unspelled(std::string& out, std::string_view spelled, Spelling spelling) {
+  if (spelling == Spelling::kWordPiece) {
+    const std::string_view bare = without_word_mark(spelled);
+    out.append(bare.size() < spelled.size() ? " " : "").append(bare);
+    return;
+  }
   while (!spelled.empty()) {
     const Utf8Char next = first_char(spelled);
     if (spelling == Spelling::kByteLevel && next.code < kByteOfCode.size() && kByteOfCode[next.code] >= 0) {
@@ -139,9 +163,17 @@ void Vocabulary::read_roles(const Metadata& metadata, const std::vector<std::str
     if (is_marker) entries_[*token].kind = TokenKind::kControl;
     entries_[*token].ends_text |= ends_text;
   };
-  bos_ = read("tokenizer.ggml.bos_token_id", "<s>");
-  eos_ = read("tokenizer.ggml.eos_token_id", "</s>");
-  unknown_ = read("tokenizer.ggml.unknown_token_id", "<unk>");
+  if (spelling == Spelling::kWordPiece) {
+    // A BERT's config.json may name a BOS and an EOS that its tokenizer never uses, and converters copy them.
+    bos_ = read_wordpiece_role(metadata, spelled, {"cls", "bos"}, "[CLS]", 101);
+    eos_ = read_wordpiece_role(metadata, spelled, {"seperator", "eos"}, "[SEP]", 102);
+    unknown_ = read_wordpiece_role(metadata, spelled, {"unknown"}, "[UNK]", 100);
+    mark(unknown_, false);
+  } else {
+    bos_ = read("tokenizer.ggml.bos_token_id", "<s>");
+    eos_ = read("tokenizer.ggml.eos_token_id", "</s>");
+    unknown_ = read("tokenizer.ggml.unknown_token_id", "<unk>");
+  }
   mark(bos_, false);
   mark(eos_, true);
   mark(read("tokenizer.ggml.eot_token_id"), true);
@@ -181,7 +213,9 @@ void Vocabulary::read_pieces(const std::vector<std::string>& spelled, Spelling s
       bytes_ += *byte;
     } else if (entry.kind == TokenKind::kNormal || (entry.kind == TokenKind::kUserDefined && sentencepiece)) {
       append_unspelled(bytes_, text, spelling);
-      entry.output_only = !sentencepiece && !is_byte_level(text);
+      entry.output_only = spelling == Spelling::kByteLevel && !is_byte_level(text);
+    } else if (entry.kind == TokenKind::kUserDefined && spelling == Spelling::kWordPiece) {
+      bytes_ += without_word_mark(text);  // The converter marks it as a word, but it is matched anywhere.
     } else if (entry.kind != TokenKind::kUnused) {
       bytes_ += text;
     }
@@ -213,6 +247,22 @@ std::optional<TokenId> Vocabulary::find(std::string_view bytes) const {
 std::optional<TokenId> Vocabulary::find_text(std::string_view bytes) const {
   const std::optional<TokenId> token = find(bytes);
   return token && kind(*token) == TokenKind::kControl ? std::nullopt : token;
+}
+
+std::vector<double> read_scores(const Metadata& metadata, const Vocabulary& vocabulary) {
+  constexpr std::string_view kKey = "tokenizer.ggml.scores";
+  const auto& scores = metadata.get<std::vector<double>>(kKey);
+  if (scores.size() != static_cast<size_t>(vocabulary.size()))
+    metadata.reject(kKey, fmt::format("has {} entries for {} tokens", scores.size(), vocabulary.size()));
+  if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); })) metadata.reject(kKey, "holds a NaN");
+  return scores;
+}
+
+TokenId require_unknown(const Metadata& metadata, const Vocabulary& vocabulary) {
+  if (!vocabulary.unknown()) {
+    metadata.reject("tokenizer.ggml.unknown_token_id", "is missing, expected the token for text that has no piece");
+  }
+  return *vocabulary.unknown();
 }
 
 }  // namespace moraine

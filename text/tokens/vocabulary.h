@@ -16,6 +16,7 @@ class Metadata;
 enum class Spelling {
   kByteLevel,      // GPT-2's: one printable character for each byte
   kSentencePiece,  // U+2581 for a space, and <0xNN> for a lone byte
+  kWordPiece,      // U+2581 before a piece that starts a word, which is read as a space
 };
 
 enum class TokenKind : uint8_t { kNormal, kByte, kUserDefined, kControl, kUnused };
@@ -71,5 +72,11 @@ class Vocabulary {
   std::vector<TokenId> index_;  // open addressing by the hash of a piece; -1 is free
   std::optional<TokenId> bos_, eos_, unknown_;
 };
+
+// tokenizer.ggml.scores, with one for each token.
+std::vector<double> read_scores(const Metadata& metadata, const Vocabulary& vocabulary);
+
+// The unknown token, for a tokenizer that cannot do without one. An Error if there is none.
+TokenId require_unknown(const Metadata& metadata, const Vocabulary& vocabulary);
 
 }  // namespace moraine

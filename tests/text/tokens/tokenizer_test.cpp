@@ -279,7 +279,7 @@ TEST(Tokenizer, RefusesADamagedVocabulary) {
     change(vocabulary);
     return [vocabulary] { vocabulary.load(); };
   };
-  EXPECT_THAT(damaged([](auto& v) { v.keys["model"] = "bert"; }), IsRefused("test.gguf", "ggml.model", "'bert'"));
+  EXPECT_THAT(damaged([](auto& v) { v.keys["model"] = "rwkv"; }), IsRefused("test.gguf", "ggml.model", "'rwkv'"));
   EXPECT_THAT(damaged([](auto& v) { v.keys["pre"] = "novel"; }), IsRefused("ggml.pre", "'novel'", "qwen2, "));
   EXPECT_THAT(damaged([](auto& v) { v.keys.erase("pre"); }), IsRefused("ggml.pre", "missing", "qwen2, "));
   EXPECT_THAT(damaged([](auto& v) { v.tokens.clear(); }), IsRefused("ggml.tokens", "0 tokens"));
