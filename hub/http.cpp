@@ -57,6 +57,12 @@ struct Transfer {
     }
     return transfer.stopped || transfer.failure ? count + 1 : count;
   }
+
+  static int on_progress(void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+    Transfer& transfer = *static_cast<Transfer*>(self);
+    transfer.stopped = transfer.stopped || transfer.request.is_cancelled();
+    return transfer.stopped ? 1 : 0;
+  }
 };
 
 }  // namespace
@@ -127,6 +133,11 @@ Response Http::send(const Url& url, const Request& request) {
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEFUNCTION, &Transfer::callback<&Transfer::take_body>);
   set(CURLOPT_WRITEDATA, &transfer);
+  if (request.is_cancelled) {
+    set(CURLOPT_XFERINFOFUNCTION, &Transfer::on_progress);
+    set(CURLOPT_XFERINFODATA, &transfer);
+    set(CURLOPT_NOPROGRESS, 0L);
+  }
   const CURLcode code = curl_easy_perform(handle_.get());
   curl_easy_reset(handle_.get());
 

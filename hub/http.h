@@ -51,6 +51,8 @@ struct Request {
   // For the body of a success: `begin` comes before the first piece, and `receive` says whether it wants more.
   std::function<void(const Response&)> begin;
   std::function<bool(std::string_view)> receive;
+  // Is asked at least once a second, and ends the exchange by returning true. The Response is then what had come.
+  std::function<bool()> is_cancelled;
 };
 
 struct HttpOptions {

@@ -47,8 +47,14 @@ void make_private(const fs::path& folder) {
 
 }  // namespace
 
+fs::path imports_root() { return cache_folder() / "imported"; }
+
+std::string origin_of_folder(const fs::path& folder) {
+  return std::string(kFolderOrigin) + hashed_name(folder.native());
+}
+
 ImportedModel::ImportedModel(const std::string& origin, const std::string& version, std::string name)
-    : name_(std::move(name)), path_(cache_folder() / "imported" / origin / version / (name_ + "-Q8_0.gguf")) {}
+    : name_(std::move(name)), path_(imports_root() / origin / version / (name_ + std::string(kImportSuffix))) {}
 
 bool ImportedModel::exists() const {
   std::error_code error;
@@ -118,7 +124,7 @@ fs::path import_local(const fs::path& folder) {
   for (const fs::path& file : sources_in(real)) {
     state += fmt::format("{} {}\n", file.filename().native(), fmt::join(File(file).identity(), " "));
   }
-  const ImportedModel model("folder--" + hashed_name(real.native()), hashed_name(state), name_of(real));
+  const ImportedModel model(origin_of_folder(real), hashed_name(state), name_of(real));
   if (!model.exists()) make_private(model.path().parent_path().parent_path());
   const fs::path version = model.make_from(real).parent_path();
   for (const fs::path& other : entries_of(version.parent_path())) {

@@ -8,6 +8,14 @@
 // The GGUF files that were made from safetensors, kept in Moraine's cache folder so that each is made once.
 namespace moraine {
 
+// Each import is ORIGIN/VERSION/NAME-Q8_0.gguf below this folder, beside its stamp and its lock.
+std::filesystem::path imports_root();
+inline constexpr std::string_view kImportSuffix = "-Q8_0.gguf";
+
+// The ORIGIN for a folder of the user's, whose links have been resolved. A repository's is its name in the hub's cache.
+std::string origin_of_folder(const std::filesystem::path& folder);
+inline constexpr std::string_view kFolderOrigin = "folder--";
+
 class ImportedModel {
  public:
   // `origin` and `version` are names for folders.

@@ -62,7 +62,8 @@ Command<Options> add_command(CLI::App& app, const std::string& name, const std::
   parser.callback([options, run = std::move(body)] { run(*options); });
   if constexpr (std::is_base_of_v<ModelOptions, Options>) {
     parser
-        .add_option("MODEL", options->model, "A GGUF file or shard, a folder, hf:ORG/REPO[:QUANT] or ollama:NAME[:TAG]")
+        .add_option("MODEL", options->model,
+                    "A GGUF file or folder, a name from `list`, hf:ORG/REPO[:QUANT] or ollama:NAME[:TAG]")
         ->type_name("");
   }
   if constexpr (std::is_base_of_v<ConfigOptions, Options>) {
@@ -160,6 +161,18 @@ void add_pull(CLI::App& app) {
   parser.add_flag("--verify", options.verify, "Also check the files that are cached, and replace any that is damaged");
 }
 
+void add_list(CLI::App& app) {
+  auto [parser, options] =
+      add_command<ListOptions>(app, "list", "Show the downloaded and imported models, with their sizes", list_command);
+  parser.add_flag("--json", options.json, "Print one JSON object");
+}
+
+void add_remove(CLI::App& app) {
+  auto [parser, options] =
+      add_command<RemoveOptions>(app, "remove", "Delete downloaded or imported models, with their KV", remove_command);
+  parser.add_option("MODELS", options.models, "Names as `moraine list` shows them")->type_name("")->required();
+}
+
 void add_doctor(CLI::App& app) {
   auto [parser, options] =
       add_command<DoctorOptions>(app, "doctor", "Check this machine, and say how to fix each fault", doctor_command);
@@ -216,6 +229,8 @@ void add_examples(CLI::App& app) {
       {"run",
        {"model.gguf", R"(model.gguf "Why is the sky blue?" --temperature 0)", "model.gguf Summarise < notes.txt"}},
       {"pull", {"hf:unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M", "hf:HuggingFaceTB/SmolLM2-135M-Instruct --verify"}},
+      {"list", {"--json"}},
+      {"remove", {"unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M HuggingFaceTB/SmolLM2-135M-Instruct"}},
       {"import", {"SmolLM2-135M-Instruct smollm2.gguf"}},
       {"plan", {"model.gguf --set model.context=131072", "model.gguf --machine machine.toml --json"}},
       {"doctor", {"--config moraine.toml"}},
@@ -251,6 +266,8 @@ void parse_and_run(const std::vector<std::string>& arguments) {
   add_serve(app);
   add_run(app);
   add_pull(app);
+  add_list(app);
+  add_remove(app);
   add_plan(app);
   add_doctor(app);
   add_bench(app);

@@ -59,6 +59,16 @@ struct PullOptions : ModelOptions {
 };
 void pull_command(const PullOptions& options);
 
+struct ListOptions {
+  bool json = false;
+};
+void list_command(const ListOptions& options);
+
+struct RemoveOptions : ConfigOptions {
+  std::vector<std::string> models;
+};
+void remove_command(const RemoveOptions& options);
+
 struct DoctorOptions : ConfigOptions {
   bool json = false;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/ascii.h"
+#include "hub/stored/inventory.h"
 #include "io/config/config_file.h"
 
 namespace moraine::cli {
@@ -18,6 +19,7 @@ class Choices {
     if (choice.starts_with(typed_)) text_.append(choice).append(help.empty() ? "" : "\t").append(help).append("\n");
   }
 
+  bool is_empty() const { return text_.find('\n') + 1 == text_.size(); }
   const std::string& text() const { return text_; }
 
  private:
@@ -41,10 +43,25 @@ std::string complete_setting(std::string_view typed) {
   return values.text();
 }
 
+// The shell completes files if one starts as `typed` does, or if no stored model's name does.
+std::string complete_model(std::string_view typed, bool may_be_file) {
+  const std::filesystem::path start(typed);
+  const auto is_begun = [&](const std::filesystem::path& file) {
+    return file.filename().native().starts_with(start.filename().native());
+  };
+  if (may_be_file && std::ranges::any_of(hub::children_of("." / start.parent_path()), is_begun)) return kFiles;
+  Choices names(typed);
+  for (const hub::Holding& holding : hub::take_inventory()) {
+    if (holding.is_ready() || !may_be_file) names.offer(holding.model.name);
+  }
+  return may_be_file && names.is_empty() ? kFiles : names.text();
+}
+
 std::string complete_value(const ArgumentOutline& argument, std::string_view typed) {
   const std::string_view value = argument.value.empty() ? argument.name : argument.value;
   if (value == "KEY=VALUE") return complete_setting(typed);
-  if (value == "FILE" || value == "MODEL") return kFiles;
+  if (value == "MODEL" || value == "MODELS") return complete_model(typed, /*may_be_file=*/value == "MODEL");
+  if (value == "FILE") return kFiles;
   if (value == "DIR" || value == "FOLDER") return "folders\n";
   Choices choices(typed);
   if (const size_t open = value.find('{'); open != std::string_view::npos) {
@@ -103,7 +120,8 @@ std::string complete(const CommandOutline& program, std::span<const std::string>
     return choices.text();
   } else {
     for (const ArgumentOutline& argument : at.command->arguments) {
-      if (!is_option(argument) && at.positionals-- == 0) return complete_value(argument, typed);
+      if (!is_option(argument) && (at.positionals-- == 0 || argument.name == "MODELS"))
+        return complete_value(argument, typed);
     }
   }
   for (const ArgumentOutline& argument : at.command->arguments) {

@@ -12,6 +12,9 @@ _moraine() {
   mapfile -t answer < <("${1/#\~\//$HOME/}" __complete "${words[@]:1}" 2>/dev/null)
   COMPREPLY=("${answer[@]:1}")
   COMPREPLY=("${COMPREPLY[@]%%$'\t'*}")
+  # Bash replaces only what follows the last colon, as in ORG/REPO:QUANT.
+  part=${words[-1]##*=}
+  if [[ $part == *:* && $COMP_WORDBREAKS == *:* ]]; then COMPREPLY=("${COMPREPLY[@]#"${part%:*}:"}"); fi
   case ${answer[0]-} in
     files) compopt -o default ;;
     folders) compopt -o dirnames ;;

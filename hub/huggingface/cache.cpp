@@ -67,8 +67,10 @@ std::vector<RepositoryFile> Cache::files_in(const std::string& commit) const {
 Cache::Entry Cache::entry(const std::string& commit, const RepositoryFile& file) const {
   const std::string name = blob_name(commit, file);
   return {file, snapshot(commit) / file.path, folder_ / "blobs" / name, folder_ / "blobs" / (name + ".incomplete"),
-          root_ / ".locks" / folder_name_ / (name + ".lock")};
+          lock_of(name)};
 }
+
+fs::path Cache::lock_of(const std::string& blob) const { return root_ / ".locks" / folder_name_ / (blob + ".lock"); }
 
 void Cache::create() const {
   std::error_code error;

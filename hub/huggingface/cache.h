@@ -20,6 +20,9 @@ class Cache {
   const std::filesystem::path& root() const { return root_; }
   // models--ORG--REPO
   const std::string& folder_name() const { return folder_name_; }
+  const std::filesystem::path& folder() const { return folder_; }
+  // The file that is locked while the blob of this name is downloaded.
+  std::filesystem::path lock_of(const std::string& blob) const;
 
   // Empty if that revision has never been downloaded.
   std::string commit_of(const std::string& revision) const;

@@ -115,6 +115,15 @@ FolderSummary summarize(const Folder& folder, IoQueue* queue) {
   return summary;
 }
 
+std::vector<BlockKey> models_with_roots(const Folder& folder, std::span<const BlockKey> roots) {
+  std::vector<BlockKey> ids = folder.models();
+  std::erase_if(ids, [&](const BlockKey& id) {
+    const std::optional<Header> header = folder.is_off_limits(id) ? std::nullopt : read_header(folder, id);
+    return !header || std::ranges::count(roots, header->root) == 0;
+  });
+  return ids;
+}
+
 bool is_absent(const std::filesystem::path& path) {
   std::error_code error;
   return !std::filesystem::exists(path, error) && !error;
@@ -156,6 +165,20 @@ FolderSummary clear_folder(const std::filesystem::path& path) {
   FolderSummary summary = summarize(folder, nullptr);
   for (const BlockKey& id : folder.models()) folder.remove(id);
   return summary;
+}
+
+uint64_t bytes_of_models(const std::filesystem::path& path, std::span<const BlockKey> roots) {
+  if (is_absent(path)) return 0;
+  const Folder folder(path);
+  uint64_t bytes = 0;
+  for (const BlockKey& id : models_with_roots(folder, roots)) bytes += folder.bytes_of(id);
+  return bytes;
+}
+
+void remove_models(const std::filesystem::path& path, std::span<const BlockKey> roots) {
+  Folder folder(path);
+  folder.lock();
+  for (const BlockKey& id : models_with_roots(folder, roots)) folder.remove(id);
 }
 
 }  // namespace moraine::disk

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "io/probe/disk_probe.h"
+#include "tiers/format/block_key.h"
 
 // The disk tier's folder, seen without a model. A folder that does not exist is empty, and is not created. A file of an
 // unknown version is an Error.
@@ -40,5 +42,10 @@ FolderSpace probe_tier(const std::filesystem::path& path, bool automatic);
 FolderSummary verify_folder(const std::filesystem::path& path, std::string_view io);
 // Deletes every model's files, and returns what was there.
 FolderSummary clear_folder(const std::filesystem::path& path);
+
+// The bytes of the models whose blocks descend from one of `roots`. It works while another process holds the folder.
+uint64_t bytes_of_models(const std::filesystem::path& path, std::span<const BlockKey> roots);
+// Locks the folder, and deletes those models' files.
+void remove_models(const std::filesystem::path& path, std::span<const BlockKey> roots);
 
 }  // namespace moraine::disk
