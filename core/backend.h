@@ -3,6 +3,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -144,6 +145,18 @@ class Backend {
   // Queues one op. The op is copied, and what it points to must stay until the queue has passed it.
   virtual void run(const Op& op) = 0;
 };
+
+// An error in a kernel is sticky: the driver fails every later call, and only a new process gets a working context.
+// Any other failure is thrown once.
+inline std::optional<std::string> sticky_error(Backend& device) {
+  if (!first_failure({[&] { device.synchronize(); }})) return std::nullopt;
+  try {
+    device.synchronize();
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
 
 // Returns the first failure, and only once the queue is empty: until then, what was enqueued may still be using memory.
 inline std::exception_ptr run_and_synchronize(Backend& backend, const std::function<void()>& enqueue) {

@@ -13,6 +13,8 @@ namespace moraine::cuda {
 inline constexpr uint64_t kContextBytes = 640 * kMiB;
 // VRAM that the driver takes later: graphs, kernels' local memory, and the rounding of allocations.
 inline constexpr uint64_t kLateDriverBytes = 256 * kMiB;
+// VRAM that each loaded model keeps of that for its own streams, graphs and cuBLAS handle.
+inline constexpr uint64_t kBackendBytes = 64 * kMiB;
 // VRAM left free, in place of kLateDriverBytes, on a card with a display, whose desktop takes more with each window.
 inline constexpr uint64_t kDisplayBytes = kGiB;
 // VRAM for each layer of each further CUDA graph: those of the steps that verify drafts are recorded when first needed.

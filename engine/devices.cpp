@@ -17,17 +17,11 @@
 namespace moraine {
 namespace {
 
-// The team's threads are pinned to cores only when they take every core. A smaller team is left to the OS scheduler,
-// within its NUMA nodes, since the scheduler knows what else is running.
-cpu::Team make_team(int threads, const Processors& processors) {
-  const bool bound = threads >= processors.cores && threads <= std::ssize(processors.cpus);
-  return cpu::Team(threads, bound ? processors.cpus : std::vector<int>{}, processors.nodes);
-}
-
-Machine probe_host(const Config& config, const Processors& processors, const cpu::Kernels& kernels) {
-  const int cores = usable_cores(processors, probe_host_limits());
+Machine probe_host(const Config& config, const Runtime& runtime) {
+  const int cores = runtime.cores();
   const FolderSpace folder = disk::probe_tier(config.kv.dir, config.kv.disk.kind == Size::Kind::kAuto);
-  return {.host = {0, cores, processors.numa_nodes, std::string(kernels.isa), assumed_host_bandwidth(cores)},
+  return {.host = {0, cores, runtime.processors().numa_nodes, std::string(runtime.kernels().isa),
+                   assumed_host_bandwidth(cores)},
           .disk = {.free = folder.free, .fault = folder.fault}};
 }
 
@@ -40,31 +34,30 @@ std::string disk_key(const ModelFiles& model) { return "file system " + file_sys
 
 }  // namespace
 
-Devices::Devices(const Config& config, SelfTestScope scope, EmulatorFactory emulator)
+Devices::Devices(const Config& config, SelfTestScope scope, EmulatorFactory emulator, std::shared_ptr<Runtime> runtime)
     : config_(config),
       scope_(std::move(scope)),
       emulator_(std::move(emulator)),
-      processors_(probe_processors()),
-      kernels_(cpu::select_kernels(config.cpu.isa)),
-      machine_(probe_host(config, processors_, kernels_)),
-      team_(make_team(config.cpu.threads.value_or(machine_.host.cores), processors_)) {
+      runtime_(runtime ? std::move(runtime) : std::make_shared<Runtime>(config)),
+      processors_(runtime_->processors()),
+      kernels_(runtime_->kernels()),
+      machine_(probe_host(config, *runtime_)),
+      team_(runtime_->team()) {
   recall(machine_.host.bandwidth, host_key());
   reopen();
 }
 
+void Devices::join(const Company& company) { machine_ = in_company(machine_, company); }
+
 void Devices::reopen() {
   backends_.clear();
-  machine_.host.memory = probe_host_limits().available_memory;
   const auto& asked = config_.gpu.devices;
-  if (asked ? asked->empty() : !has_nvidia_hardware()) {
-    backends_[0] = cpu::make_backend(team_, kernels_);
-    return;
-  }
-  if (config_.gpu.is_emulated()) {
-    open(0);
-  } else {
-    list_gpus();
-  }
+  const bool has_gpu = asked ? !asked->empty() : has_nvidia_hardware();
+  if (has_gpu && !config_.gpu.is_emulated()) list_gpus();
+  machine_.host.memory = runtime_->whole_ram(probe_host_limits().available_memory, machine_.host.is_unified);
+  if (!has_gpu) backends_[0] = cpu::make_backend(team_, kernels_);
+  if (config_.gpu.is_emulated()) open(0);
+  join(machine_.company);
 }
 
 void Devices::list_gpus() {
@@ -74,6 +67,7 @@ void Devices::list_gpus() {
       machine_.gpus.push_back(unopened_gpu(static_cast<int>(machine_.gpus.size()), gpu.total_bytes));
       const Rate bandwidth{gpu.bandwidth, Rate::Source::kPublished};
       name_gpu(machine_.gpus.back(), gpu.name, gpu.bandwidth > 0 ? std::optional(bandwidth) : std::nullopt);
+      runtime_->recall(machine_.gpus.back());
       if (gpu.is_integrated && machine_.gpus.size() == 1) unify_memory(machine_);
     }
   } catch (const Error& error) {
@@ -101,8 +95,10 @@ bool Devices::open(int number) {
       if (!warning.empty()) log::warning("GPU {}: {}", gpu->ordinal, warning);
     }
     // An integrated GPU calls the page cache taken, though it would be given up.
-    gpu->memory = machine_.host.is_unified ? machine_.host.memory : info.free_bytes;
+    const uint64_t pool = machine_.host.memory + machine_.company.taken.vram();
+    gpu->memory = machine_.host.is_unified ? pool : info.free_bytes;
     gpu->driver_reserve = late_reserve(info.has_display);
+    runtime_->find_whole(*gpu);
     gpu->pin_refusal = info.pin_refusal;
     gpu->workspace_bytes = [opened = backend.get()](const OpLimits& limits) { return opened->workspace_bytes(limits); };
     recall(gpu->link, link_key(*gpu));
@@ -150,7 +146,7 @@ double Devices::sample_host_rate() { return measure_host_rate(sample_bytes()); }
 void Devices::learn_host_rate() {
   if (machine_.host.bandwidth.source != Rate::Source::kAssumed) return;
   try {
-    sample_host_rate();
+    runtime_->steps().run_between_steps([&] { sample_host_rate(); });
   } catch (const Error& error) {
     log::warning("the bandwidth of RAM is assumed: {}", error.what());
   }
@@ -196,7 +192,7 @@ void Devices::learn_decode_rate(const ModelOutline& model) {
     machine_.host.expert_rates[team.size()] = rate_of(team, model.typical_matrices(), model.shape.experts_per_token);
   };
   try {
-    learn(team_);
+    runtime_->steps().run_between_steps([&] { learn(team_); });
     if (config_.gpu.is_emulated() && team_.size() > 1) {
       cpu::Team one(1);
       learn(one);

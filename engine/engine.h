@@ -4,68 +4,22 @@
 #include <optional>
 #include <string>
 
-#include "core/backend.h"
 #include "core/error.h"
 #include "engine/emulator_factory.h"
+#include "engine/engine_status.h"
 #include "engine/generation.h"
-#include "engine/model_facts.h"
-#include "engine/profile/balance.h"
-#include "engine/profile/meters.h"
-#include "engine/schedule/prompt_progress.h"
+#include "engine/plan/company.h"
 #include "io/config/config.h"
 
 namespace moraine {
 
 class ChatTemplate;
 class Drafter;
+struct Machine;
 class ModelText;
 struct Profile;
+class Runtime;
 class Tokenizer;
-
-// What stays the same while an engine runs.
-struct EngineInfo {
-  std::string model_name;
-  std::string architecture;
-  DeviceKind device = DeviceKind::kCpu;
-  std::string device_name;
-  std::string isa;
-  std::string expert_mode;  // "pinned", "unpinned", "mmap" or "cached"
-  std::string disk_io;      // "io_uring", "threads", or "none" without a disk tier
-  DrafterKind drafter = DrafterKind::kOff;
-  int threads = 0;
-  int context = 0;
-  int vocabulary = 0;
-  int parallel = 0;
-  int queue_limit = 0;         // requests that may wait beyond `parallel`
-  uint64_t vram_bytes = 0;     // taken on all GPUs
-  uint64_t request_bytes = 0;  // the memory that the plan has for a server's requests
-  int connections = 0;         // that the plan has memory for
-  ModelFacts facts;
-  SamplingSettings sampling;  // defaults: the TOML file's, and else the model file's
-};
-
-struct EngineStatus {
-  struct Tier {
-    uint64_t capacity = 0;  // bytes
-    uint64_t used = 0;
-    uint64_t hit_tokens = 0;  // prompt tokens that the prefix cache found in this tier, since start
-  };
-  Tier kv_vram;
-  Tier kv_host;
-  Tier kv_disk;
-  uint64_t borrowed_vram = 0;  // what the KV cache has taken from the expert cache just now
-  // The counts and the balances are totals since the engine started.
-  ExpertCounts experts;
-  RequestMeters requests;
-  Balance prefill;
-  Balance decode;
-  Balance all;                          // prefill and decode together, with the bytes that moved while idle
-  std::vector<PromptProgress> prompts;  // the long ones that are in prefill, oldest first
-  int running = 0;
-  int queued = 0;
-  std::string fault;         // set once no step can succeed
-  bool device_lost = false;  // the fault is a GPU's, and lasts until the process ends
-};
 
 // What this machine allows, as measured just now. Rates are bytes a second.
 struct MachineLimits {
@@ -79,34 +33,47 @@ struct MachineLimits {
   std::vector<std::optional<double>> prefill_tps;
 };
 
-// The library's entry point: one loaded model, and the step thread that serves it. It takes token ids and gives events
+// The library's entry point: one model, a decoder or an encoder. It takes token ids and gives events
 // (generation.h), and knows nothing of HTTP or of conversations.
 //
-// Construction goes from cheap to costly, so that most mistakes are refused before any weight is read:
+// Opening and loading go from cheap to costly, so that most mistakes are refused before any weight is read:
 //
 //   ModelFile, ModelText   the GGUF headers, the family's layers, the tokenizer and the chat template
 //   Devices                this machine's cores, memories and GPUs
 //   Plan                   what goes in VRAM, in RAM and on disk
 //   LoadedModel            the weights, the KV tiers and the StepLoop, warmed up
 //
-// Any thread may call the methods. Sinks and listeners run on the step thread (see StepLoop), and must not call the
-// methods that wait for that thread: settled_status(), check_each_step(), wrap_drafter(), measure_limits() and
-// profile().
+// Several engines can share a Runtime. One that is only *open* has done the first of those steps, and can describe its
+// model and tokenise. The methods from status() on need it to be loaded, and to stay so while they run.
+//
+// Any thread may call the methods, though only one at a time loads or unloads on a runtime. Sinks and listeners run on
+// the step thread (see StepLoop), and must not call the methods that wait for that thread: settled_status(),
+// check_each_step(), wrap_drafter(), measure_limits() and profile().
 class Engine {
  public:
-  // Plans and loads config.model.path, logs the plan and warms up. Throws Error.
+  // Plans and loads config.model.path, which must be a decoder, logs the plan and warms up. Throws Error.
   explicit Engine(const Config& config, EmulatorFactory emulator = {});
+  // Only opens it.
+  Engine(const Config& config, std::shared_ptr<Runtime> runtime, EmulatorFactory emulator = {});
   // Requests that are still running finish as cancelled.
   ~Engine();
 
-  const EngineInfo& info() const;
-  EngineStatus status() const;
-  // Waits for the step in progress, whose tokens may have been sent before its times are counted.
-  EngineStatus settled_status();
+  // The plan that the model would have there. Throws as make_plan() does.
+  Fit fit(const Machine& machine) const;
+  // Loads in what the runtime's other models leave, less what `company` has taken besides. Returns the footprint.
+  Footprint load(const Company& company = {});
+  // Requests that are still running finish as cancelled, and the KV tier on disk is written to the end.
+  void unload();
+
+  EngineInfo info() const;
   const ModelText& text() const;
   const Tokenizer& tokenizer() const;
   // Throws Fault::kBadInput, with the reason, if the model has no template that can be used.
   const ChatTemplate& chat_template() const;
+
+  EngineStatus status() const;
+  // Waits for the step in progress, whose tokens may have been sent before its times are counted.
+  EngineStatus settled_status();
 
   // `listener` is called on the step thread, once a GPU is lost and the requests have been failed.
   void on_device_lost(std::function<void()> listener);
@@ -114,6 +81,8 @@ class Engine {
   // Queues a request. `sink` then gets its events, of which the last, and no other, has `finish`. Throws
   // ContextOverflow, QueueFull, or Fault::kBadInput for an empty prompt or a token id out of range.
   CancelFlag submit(GenerationRequest request, GenerationSink sink);
+
+  // The rest are for decoders, and throw Fault::kBadInput for an encoder.
 
   // From now on, checks the invariants of the step loop, the KV store and the experts after every step, which is slow.
   // `on_broken` hears of each failure, on the step thread.

@@ -81,6 +81,9 @@ struct GenerationRequest {
   uint64_t client = 0;
   // Each prompt token but the first gets an event with its log-probability. Needs top_logprobs. No prefix is reused.
   bool scores_prompt = false;
+  // With scores_prompt, this gets the logits that each score is taken from. It is called as a sink is.
+  std::function<void(std::span<const float>)> watch_logits;
+  int second_text = 0;  // for a reranker: where in the prompt the document begins
 };
 
 // From the logits as the model gave them, before any bias, penalty or temperature.
@@ -110,6 +113,7 @@ struct GenerationEvent {
   std::vector<TokenLogprob> top;      // best first
   std::string text;                   // valid UTF-8 that is now certain; empty while text is held back
   // The last hidden states, pooled as the model's metadata says, or else the last token's. Not scaled to unit length.
+  // A reranker gives its score alone.
   std::vector<float> embedding;
   std::optional<Finish> finish;
   bool of_prompt = false;  // the token was scored, not generated; all such events come first

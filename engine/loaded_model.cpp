@@ -44,7 +44,8 @@ int most_disk_blocks(const Plan& plan) {
 
 // Null if the plan has no disk tier. With kv.disk=auto, the store may open with more slots than were planned, since it
 // keeps what a run with an explicit size stored. `plan` is updated to the real size.
-std::unique_ptr<DiskStore> open_disk(const ModelFile& model, Plan& plan, const Config& config, const BlockKey& root) {
+std::unique_ptr<DiskStore> open_disk(const ModelFile& model, Plan& plan, const Config& config, const BlockKey& root,
+                                     Runtime& runtime) {
   if (plan.kv.disk_blocks == 0) return nullptr;
   const DiskStore::Options options{.folder = config.kv.dir,
                                    .capacity = plan.disk.kv,
@@ -52,7 +53,8 @@ std::unique_ptr<DiskStore> open_disk(const ModelFile& model, Plan& plan, const C
                                    .root = root,
                                    .model_name = model.files.name(),
                                    .automatic = config.kv.disk.kind == Size::Kind::kAuto,
-                                   .most_slots = most_disk_blocks(plan)};
+                                   .most_slots = most_disk_blocks(plan),
+                                   .shared = runtime.kv_folder()};
   std::unique_ptr<DiskStore> disk;
   try {
     disk = std::make_unique<DiskStore>(options, plan.format);
@@ -98,15 +100,16 @@ LoadedModel::LoadedModel(ModelFile& model, ModelFile* drafter_file, Devices& dev
     : plan(std::move(planned)),
       key(model_key(model.files)),
       root(kv_root(key, model.model->shape().kv_revision, plan.format)),
-      disk(open_disk(model, plan, config, root)),
+      disk(open_disk(model, plan, config, root, devices.runtime())),
       recorder(backend_at(devices, plan, 0), static_cast<int>(model.weights.expert_layers().size()), plan.limits),
       profiler(recorder, model.model->shape().layers, model.weights.expert_layers()),
       partitions(reserve_partitions(model, devices)),
       kv(make_kv(devices)),
       runner(*model.model, describe_partitions(), plan.limits, {plan.kv.slots, plan.speculation.most_drafts}),
       speculator(make_speculator(drafter_file, devices, config)),
-      loop(runner, backends_at(devices, plan, plan.has_gpu() ? plan.gpus_in_use() : std::vector{0}), kv.store,
-           speculator.get(), recorder, profiler, schedule_limits(plan), kQueueLimit, plan.predicted.prompt_cost) {
+      loop(devices.runtime().steps(), runner,
+           backends_at(devices, plan, plan.has_gpu() ? plan.gpus_in_use() : std::vector{0}), kv.store, speculator.get(),
+           recorder, profiler, schedule_limits(plan), kQueueLimit, plan.predicted.prompt_cost) {
   for (const OnDevice& own : partitions) own.backend->reserve(own.recorder ? plan.limits : plan.workspace_limits());
   read_weights(model, devices, kept);
   if (drafter) drafter->load();

@@ -14,7 +14,7 @@ namespace moraine {
 
 // A model that is loaded under one plan, warmed up, and served by its step loop. The members take all of the plan's
 // VRAM before any weights are read, so that a plan which does not fit fails in a moment. Later members refer to earlier
-// ones, and `loop` is last so that the step thread ends before anything that it uses is freed.
+// ones, and `loop` is last so that its last turn ends before anything that it uses is freed.
 struct LoadedModel {
   static constexpr int kQueueLimit = 256;
 

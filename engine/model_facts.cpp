@@ -8,18 +8,21 @@
 
 #include "core/error.h"
 #include "engine/kv_root.h"
-#include "engine/models/model_file.h"
+#include "engine/models/model.h"
 
 namespace moraine {
 
-ModelFacts facts_of(const ModelFile& model) {
-  const BlockKey key = model_key(model.files);
-  ModelFacts facts{
-      .file_name = model.files.path().filename(), .digest = key.hex(), .width = model.model->shape().width};
-  const auto* pooling = std::get_if<int64_t>(model.files.metadata().find_any(model.architecture + ".pooling_type"));
+ModelFacts facts_of(const ModelFiles& files, const ModelShape& shape) {
+  const BlockKey key = model_key(files);
+  ModelFacts facts{.file_name = files.path().filename(),
+                   .digest = key.hex(),
+                   .trained_context = shape.trained_context,
+                   .width = shape.width};
+  const auto* pooling = std::get_if<int64_t>(
+      files.metadata().find_any(files.metadata().get<std::string>("general.architecture") + ".pooling_type"));
   facts.declares_pooling = pooling != nullptr && *pooling > 0;  // 0 is GGUF's "none"
   std::map<uint32_t, uint64_t> weights_by_type;
-  for (const Gguf& shard : model.files.shards()) {
+  for (const Gguf& shard : files.shards()) {
     facts.file_bytes += shard.file->size();
     if (struct stat status{}; fstat(shard.file->descriptor(), &status) == 0) {
       facts.modified = std::max<int64_t>(facts.modified, status.st_mtime);

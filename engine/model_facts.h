@@ -5,7 +5,8 @@
 
 namespace moraine {
 
-struct ModelFile;
+class ModelFiles;
+struct ModelShape;
 
 // What listings of models show.
 struct ModelFacts {
@@ -15,10 +16,11 @@ struct ModelFacts {
   int64_t modified = 0;   // seconds since 1970
   uint64_t file_bytes = 0;
   uint64_t parameters = 0;
+  int trained_context = 0;
   int width = 0;                  // of an embedding
   bool declares_pooling = false;  // the file says how to pool hidden states, so it was trained to embed
 };
 
-ModelFacts facts_of(const ModelFile& model);
+ModelFacts facts_of(const ModelFiles& files, const ModelShape& shape);
 
 }  // namespace moraine

@@ -6,13 +6,17 @@
 
 namespace moraine {
 
-ModelText::ModelText(const ModelFile& model, const std::filesystem::path& template_file)
-    : tokenizer_(model.files.metadata()), infill_tokens_(find_infill_tokens(model.files.metadata())) {
-  const Metadata& metadata = model.files.metadata();
-  if (const int rows = model.model->shape().vocabulary; tokenizer_.size() > rows) {
+ModelText::ModelText(const Metadata& metadata, int rows)
+    : tokenizer_(metadata), infill_tokens_(find_infill_tokens(metadata)) {
+  if (tokenizer_.size() > rows) {
     metadata.reject("tokenizer.ggml.tokens",
                     fmt::format("has {} tokens, but tensor 'token_embd.weight' has {} rows", tokenizer_.size(), rows));
   }
+}
+
+ModelText::ModelText(const ModelFile& model, const std::filesystem::path& template_file)
+    : ModelText(model.files.metadata(), model.model->shape().vocabulary) {
+  const Metadata& metadata = model.files.metadata();
   if (!template_file.empty()) {
     template_.emplace(read_text(template_file, kMiB), template_file.native(), tokenizer_);
     return;

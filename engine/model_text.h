@@ -15,6 +15,8 @@ class ModelText {
   // `template_file`, if not empty, replaces the model's template and must be sound. A model whose own template is
   // missing or unusable can still complete text, so that is only reported when the template is asked for.
   ModelText(const ModelFile& model, const std::filesystem::path& template_file);
+  // An encoder's, which has no template. `rows` are those of its embedding table.
+  ModelText(const Metadata& metadata, int rows);
   ModelText(const ModelText&) = delete;
   ModelText& operator=(const ModelText&) = delete;
 

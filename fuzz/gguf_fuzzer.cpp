@@ -72,7 +72,7 @@ void check_plan(const ModelOutline& model, const MachineFile& described) {
 }
 
 void check_model(const ModelFile& model) {
-  require(facts_of(model).parameters > 0);
+  require(facts_of(model.files, model.model->shape()).parameters > 0);
   check_plan(outline_of(model), {.memory = kGiB});
   check_plan(outline_of(model), {.memory = 512 * kGiB, .gpus = {{24 * kGiB}}, .disk_free = 1024 * kGiB});
   check_plan(outline_of(model), {.memory = 4 * kGiB, .gpus = {{1200 * kMiB}, {1100 * kMiB}}});

@@ -109,8 +109,8 @@ std::string_view check_api_key(http::Exchange& exchange, const std::vector<std::
     const auto key = std::ranges::find_if(keys, [&](const std::string& each) { return equals_secret(guess, each); });
     if (key != keys.end()) return *key;
   }
-  exchange.set_header("WWW-Authenticate",
-                      exchange.path() == "/" ? R"(Basic realm="Moraine", charset="UTF-8")" : "Bearer");
+  const bool is_page = exchange.path() == "/" || exchange.path() == "/chat";
+  exchange.set_header("WWW-Authenticate", is_page ? R"(Basic realm="Moraine", charset="UTF-8")" : "Bearer");
   throw http::HttpError(401,
                         "the API key is missing or wrong: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
 }

@@ -139,16 +139,16 @@ std::string_view error_type(int status) {
 
 void create_message(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    const EngineInfo& info = call.engine.info();
-    chat::Request request = read_anthropic_request(body, call.settings);
+    const EngineInfo info = call.model.engine().info();
+    chat::Request request = read_anthropic_request(body, call.model.settings());
     return {std::make_unique<MessageWriter>(info.model_name), request.options.stream,
-            call.preparer.chat(std::move(request))};
+            call.model.preparer().chat(std::move(request))};
   });
 }
 
 void count_message_tokens(const Call& call) {
-  const size_t count = read_body(call.exchange, [&](const Field& body) {
-    return call.preparer.prompt(read_anthropic_request(body.json(), call.settings, true)).tokens.size();
+  const size_t count = read_for_model(call, [&](const Field& body) {
+    return call.model.preparer().prompt(read_anthropic_request(body.json(), call.model.settings(), true)).tokens.size();
   });
   send_json(call, {{"input_tokens", count}});
 }

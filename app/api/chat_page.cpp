@@ -24,6 +24,8 @@ std::string hashes_of_elements(std::string_view tag) {
   return sources;
 }
 
+}  // namespace
+
 void send_chat_page(http::Exchange& exchange) {
   // With Trusted Types, only DOMPurify may turn a string into nodes.
   static const std::string policy = fmt::format(
@@ -34,8 +36,6 @@ void send_chat_page(http::Exchange& exchange) {
   exchange.set_header("X-DNS-Prefetch-Control", "off");  // Or a browser may look up the hosts of a reply's links.
   exchange.reply(200, "text/html; charset=utf-8", web::kChatPage);
 }
-
-}  // namespace
 
 void get_chat_page(const Call& call) { send_chat_page(call.exchange); }
 

@@ -19,8 +19,8 @@ Json choice(size_t index, const Json& text, Json logprobs, Json reason) {
 }  // namespace
 
 ChoicesWriter::ChoicesWriter(const Call& call, const Names& names, const Json& body, const chat::Options& options)
-    : tokenizer_(call.engine.tokenizer()),
-      model_(call.engine.info().model_name),
+    : tokenizer_(call.model.engine().tokenizer()),
+      model_(call.model.engine().info().model_name),
       names_(names),
       id_(chat::random_id(names.id_prefix)),
       stream_usage_(Field(body)["stream_options"]["include_usage"].boolean_or(false)),

@@ -24,9 +24,10 @@ struct CountedJob {
 };
 
 CountedJob read_job(const Call& call, const std::function<Job(const Json& body)>& read) {
-  const EngineInfo& info = call.engine.info();
   std::optional<CountedJob> result;
   with_body(call.exchange, [&](const Json& body) {
+    call.model.choose(Field(body)["model"].text_or(""));
+    const EngineInfo info = call.model.engine().info();
     bool has_begun = false;
     try {
       const TokenLimit limit(info.context);
@@ -38,7 +39,7 @@ CountedJob read_job(const Call& call, const std::function<Job(const Json& body)>
     } catch (const http::NoRoom& refusal) {
       if (!has_begun && refusal.status() == 429) throw;  // A second try may yet truncate it.
       // The budget has room for any prompt that fits, so the usual cause is one that agents know how to mend.
-      const size_t tokens = estimate_prompt_tokens(body, call.engine.tokenizer());
+      const size_t tokens = estimate_prompt_tokens(body, call.model.engine().tokenizer());
       if (std::cmp_greater(tokens, info.context)) throw TooManyTokens(tokens, info.context);
       throw;
     }
@@ -55,15 +56,15 @@ class Stream {
       : call_(call),
         writer_(writer),
         memory_(memory),
-        speller_(call.engine.tokenizer(), [this](std::string_view text) { send(text); }) {
+        speller_(call.model.engine().tokenizer(), [this](std::string_view text) { send(text); }) {
     writer.attach(speller_);
   }
 
   // Returns the totals.
   Finish run(std::vector<chat::Task> tasks) {
     try {
-      wait_for_memory();
-      replies_.emplace(call_.engine, std::move(tasks), true);
+      wait_for_turn();
+      replies_.emplace(call_.model.engine(), std::move(tasks), true);
       open();
       relay(*replies_);
     } catch (const std::exception&) {
@@ -87,14 +88,18 @@ class Stream {
     call_.exchange.end_stream();
   }
 
-  void wait_for_memory() {
+  // See WholeReply::await_model() for the order.
+  void wait_for_turn() {
     const size_t bytes = memory_.starting_bytes(call_.exchange.budget());
-    while (!call_.exchange.reserve_by(Clock::now() + call_.heartbeat, bytes, Use::kStart)) {
-      open();
-      // No event may come before a protocol's first, but a comment may.
-      speller_.text(writer_.stream_type().starts_with("text/event-stream") ? ": waiting\n\n" : writer_.heartbeat());
-      send(speller_.take());
-    }
+    while (!call_.exchange.reserve_by(Clock::now() + call_.heartbeat, bytes, Use::kStart)) beat_before_start();
+    while (!call_.model.await(call_.exchange, Clock::now() + call_.heartbeat)) beat_before_start();
+  }
+
+  // No event may come before a protocol's first, but a comment may.
+  void beat_before_start() {
+    open();
+    speller_.text(writer_.stream_type().starts_with("text/event-stream") ? ": waiting\n\n" : writer_.heartbeat());
+    send(speller_.take());
   }
 
   void relay(chat::Replies& replies) {
@@ -118,6 +123,7 @@ class Stream {
       });
       events_in_hand_ = 0;
     }
+    call_.model.release();
     if (outgrown_) throw outgrown();
     speller_.text(writer_.end(replies));
   }
@@ -152,7 +158,8 @@ class Stream {
 Finish send_whole(const Call& call, Job job, ReplyMemory& memory) {
   WholeReply whole(call);
   whole.reserve(memory.starting_bytes(call.exchange.budget()));
-  chat::Replies replies(call.engine, std::move(job.tasks), false);
+  whole.await_model();
+  chat::Replies replies(call.model.engine(), std::move(job.tasks), false);
   while (!replies.done()) {
     whole.wait(replies.generations());
     const size_t events = replies.generations().waiting_events();
@@ -185,23 +192,24 @@ void serve(const Call& call, const std::function<Job(const Json& body)>& read) {
   auto [job, memory] = read_job(call, read);
   const Finish total = job.stream ? Stream(call, *job.writer, memory).run(std::move(job.tasks))
                                   : send_whole(call, std::move(job), memory);
+  if (call.model.lineup().first() != &call.model.served()) call.log_note += quote(call.model.served().name()) + "; ";
   call.log_note +=
       fmt::format("{}; {} cached; queued {:.0f} ms, prompt {:.0f} ms, reply {:.0f} ms", describe_speed(total),
                   total.cached_tokens, total.queued_ms, total.prompt_ms, total.generated_ms);
 }
 
 void truncate_if_asked(const Call& call, chat::Request& request) {
-  const size_t dropped = chat::truncate(request, call.preparer, call.engine.info().context);
+  const size_t dropped = chat::truncate(request, call.model.preparer(), call.model.engine().info().context);
   if (dropped == 0) return;
   call.exchange.set_header("Moraine-Dropped-Messages", std::to_string(dropped));
   call.log_note += fmt::format("dropped {} old messages, as asked; ", dropped);
 }
 
 void send_input_tokens(const Call& call, const std::function<chat::Request(const Json& body)>& read) {
-  const size_t count = read_body(call.exchange, [&](const Field& body) {
+  const size_t count = read_for_model(call, [&](const Field& body) {
     chat::Request request = read(body.json());
     truncate_if_asked(call, request);
-    return call.preparer.prompt(std::move(request)).tokens.size();
+    return call.model.preparer().prompt(std::move(request)).tokens.size();
   });
   call.log_note += fmt::format("counted {} tokens", count);
   send_json(call, {{"object", "response.input_tokens"}, {"input_tokens", count}});
@@ -209,7 +217,7 @@ void send_input_tokens(const Call& call, const std::function<chat::Request(const
 
 WholeReply::WholeReply(const Call& call)
     : exchange_(call.exchange),
-      tokenizer_(call.engine.tokenizer()),
+      model_(call.model),
       patience_(kHeartbeatsOfPatience * call.heartbeat),
       next_beat_(Clock::now() + patience_) {}
 
@@ -224,14 +232,23 @@ void WholeReply::reserve(size_t bytes) {
   while (!exchange_.reserve_by(next_beat_, bytes, Use::kStart)) beat_if_due();
 }
 
+void WholeReply::await_model() {
+  while (!model_.await(exchange_, next_beat_)) beat_if_due();
+}
+
 void WholeReply::wait(const Generations& generations) {
   beat_if_due();
   exchange_.wait(generations.wakeup(), std::min(next_beat_, generations.retry_time()));
 }
 
-void WholeReply::send(const Json& body) { send_spelled(exchange_, tokenizer_, body); }
+void WholeReply::send(const Json& body) {
+  model_.release();
+  send_spelled(exchange_, model_.engine().tokenizer(), body);
+}
 
-void send_json(const Call& call, const Json& body) { send_spelled(call.exchange, call.engine.tokenizer(), body); }
+void send_json(const Call& call, const Json& body) {
+  send_spelled(call.exchange, call.model.engine().tokenizer(), body);
+}
 
 std::string named_event(const Json& event) {
   return fmt::format("event: {}\ndata: {}\n\n", event["type"].get_ref<const std::string&>(), to_text(event));

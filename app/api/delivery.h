@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/api/body.h"
 #include "app/api/reply_memory.h"
 #include "app/api/routes.h"
 #include "app/api/speller.h"
@@ -10,8 +11,9 @@
 // How a request that generates is run and answered, whatever its protocol. A route supplies two things: a function that
 // reads the body into a Job, and a ReplyWriter. serve() does the rest:
 //
-//   read      parses the body, renders the template and tokenises        on a thread of its own: see with_body()
+//   read      chooses the model, renders the template and tokenises      on a thread of its own: see with_body()
 //   reserve   waits for the replies' share of the MemoryBudget           on the connection's thread, as is the rest
+//   await     waits for the model to be loaded                           ModelChoice
 //   run       submits the tasks, and turns their tokens into updates     chat::Replies
 //   send      each update as it comes (*streamed*), or one body at the end (*whole*)
 //
@@ -62,6 +64,15 @@ struct Job {
 // under a TokenLimit.
 void serve(const Call& call, const std::function<Job(const Json& body)>& read);
 
+// As read_body(), once the model that the body names has been chosen.
+template <class Read>
+auto read_for_model(const Call& call, const Read& read) {
+  return read_body(call.exchange, [&](const Field& body) {
+    call.model.choose(body["model"].text_or(""));
+    return read(body);
+  });
+}
+
 // Drops old messages if the request asks for it and must, and says so in a header and in the log.
 void truncate_if_asked(const Call& call, chat::Request& request);
 
@@ -75,6 +86,8 @@ class WholeReply {
 
   // Waits until the request holds `bytes` of memory in all.
   void reserve(size_t bytes);
+  // Waits until the model is loaded. Memory comes first, so that no request holds a model while it waits for that.
+  void await_model();
   // Sleeps until `generations` may have something to take.
   void wait(const Generations& generations);
   void send(const Json& body);
@@ -83,7 +96,7 @@ class WholeReply {
   void beat_if_due();
 
   http::Exchange& exchange_;
-  const Tokenizer& tokenizer_;
+  ModelChoice& model_;
   Clock::duration patience_;
   Clock::time_point next_beat_;
 };

@@ -2,96 +2,60 @@
 #include <cmath>
 #include <numeric>
 
-#include "app/api/delivery.h"
+#include "app/api/encoding_batch.h"
+#include "app/api/keep_alive.h"
 #include "app/api/reading.h"
-#include "app/api/request_fields.h"
-#include "core/ascii.h"
-#include "text/token_limit.h"
-#include "text/tokenizer.h"
 
 namespace moraine::api {
 namespace {
 
-constexpr size_t kMostInputs = 2048;
-// Of one request, in the engine's queue. Indexers send dozens of batches at once, and all of them should find room.
-constexpr int kInputsAtOnce = 4;
-
-using Vector = std::vector<float>;
-
-// As Ollama compares names.
-std::string plain_name(std::string_view name) {
-  constexpr std::string_view kDefaultTag = ":latest";
-  if (name.ends_with(kDefaultTag)) name.remove_suffix(kDefaultTag.size());
-  return ascii::lower(name);
-}
-
-// A chat model's vectors look like any other's, and would fill an index that finds little. So it never answers in
-// another model's name.
-void check_model(const Field& body, const EngineInfo& info) {
-  const std::string name = body["model"].text_or("");
-  if (name.empty() || info.facts.declares_pooling || plain_name(name) == plain_name(info.model_name)) return;
-  throw http::HttpError(404,
-                        fmt::format("the model {0} is not served here: run `moraine serve` with its file, on another "
-                                    "--port. This server has {1}, which was not trained to embed; to use it all the "
-                                    "same, ask for it by that name",
-                                    quote(name), quote(info.model_name)));
-}
-
-// Cuts the end of the text, but not the EOS that the file asks for after it, whose state may be the embedding.
-void cut_to_fit(std::vector<TokenId>& tokens, int most, bool ends_with_eos) {
-  if (std::ssize(tokens) <= most) return;
-  if (ends_with_eos) tokens[most - 1] = tokens.back();
-  tokens.resize(most);
-}
-
 // The texts of one request, and then their vectors.
-class Batch {
+class Embeddings {
  public:
-  // With `truncates`, an input that is too long loses its end instead of being refused.
-  Batch(const Call& call, const Field& body, const Field& input, bool truncates) : call_(call) {
-    refuse_unsupported(body, kEmbeddings);
+  Embeddings(const Call& call, const Field& body, const Field& input, bool truncates, bool may_be_blank)
+      : batch_(call, body, truncates) {
     const Field dimensions = body["dimensions"];
-    const EngineInfo& info = call.engine.info();
+    const EngineInfo info = call.model.engine().info();
+    const Tokenizer& tokenizer = call.model.engine().tokenizer();
     dimensions_ = dimensions ? dimensions.integer(1, info.facts.width) : info.facts.width;
-    const std::string scope = read_cache_scope(body, call.settings);
-    std::optional<TokenLimit> limit;
-    if (!truncates) limit.emplace(info.context);
-    for (Input& each : read_inputs(input, info.vocabulary, kMostInputs)) {
-      const std::string* text = std::get_if<std::string>(&each);
-      std::vector<TokenId> tokens = text ? call.engine.tokenizer().encode(*text, {.add_special = true})
-                                         : std::move(std::get<std::vector<TokenId>>(each));
-      if (tokens.empty()) input.reject(fmt::format("has no tokens at index {}", requests_.size()));
-      if (truncates) cut_to_fit(tokens, info.context - 1, text != nullptr && call.engine.tokenizer().adds_eos());
-      check_fits(tokens, info.context);
-      tokens_ += tokens.size();
-      requests_.push_back({.prompt = std::move(tokens), .embeds = true, .cache_scope = scope});
+    if (may_be_blank && input.is_blank()) return;
+    if (info.kind != ModelKind::kChat) refuse_foreign_tokens(input, tokenizer);
+    for (Input& each : read_inputs(input, info.vocabulary, EncodingBatch::kMostInputs)) {
+      if (const std::string* text = std::get_if<std::string>(&each)) {
+        batch_.add({batch_.encode(*text, {.add_special = true})}, tokenizer.adds_eos() ? 1 : 0, input);
+      } else {
+        batch_.add({std::move(std::get<std::vector<TokenId>>(each))}, 0, input);
+      }
     }
   }
 
-  size_t tokens() const { return tokens_; }
+  size_t tokens() const { return batch_.tokens(); }
 
   // An array of the vectors, each packed.
   Json::array_t run(WholeReply& reply, Packing packing = Packing::kFloats) {
-    constexpr size_t kBytesPerInput = 2048;  // its request, and its JSON
-    const size_t in_engine = std::min<size_t>(tokens_, size_t{kInputsAtOnce} * call_.engine.info().context);
-    reply.reserve(call_.exchange.reserved() + requests_.size() * (kBytesPerInput + dimensions_ * sizeof(float)) +
-                  2 * in_engine * sizeof(TokenId) +
-                  2 * sizeof(float) * kInputsAtOnce * call_.engine.info().facts.width);
-    Json::array_t vectors(requests_.size());
-    Generations generations(call_.engine, std::move(requests_), Generations::Wake::kOnFinish, kInputsAtOnce);
-    while (!generations.done()) {
-      reply.wait(generations);
-      for (Generations::Event& event : generations.take()) {
-        vectors[event.index] = pack(packing, fit(std::move(event.embedding)));
-      }
-    }
-    call_.log_note = fmt::format("embedded {} tokens", tokens_);
+    Json::array_t vectors(batch_.size());
+    batch_.run(reply, dimensions_ * sizeof(float), [&](size_t index, std::vector<float> vector) {
+      vectors[index] = pack(packing, fit(std::move(vector)));
+    });
     return vectors;
   }
 
  private:
+  // LangChain's OpenAI client sends tiktoken's ids unless it is told not to, and they would give vectors that mean
+  // nothing.
+  static void refuse_foreign_tokens(const Field& input, const Tokenizer& tokenizer) {
+    if (!input.is_list() || input.is_blank() || !tokenizer.adds_bos()) return;
+    const Json& first = input.json().front();
+    const Json& id = first.is_array() && !first.empty() ? first.front() : first;
+    if (!id.is_number() || id == tokenizer.bos().value()) return;
+    input.reject(
+        fmt::format("has token ids that do not begin with {}, and so are another model's: send text. In LangChain, "
+                    "set check_embedding_ctx_length=False",
+                    tokenizer.bos().value()));
+  }
+
   // Cut to the size asked for, and then scaled to unit length.
-  Vector fit(Vector vector) const {
+  std::vector<float> fit(std::vector<float> vector) const {
     vector.resize(dimensions_);
     const auto add_square = [](double sum, double value) { return sum + value * value; };
     const double length = std::sqrt(std::accumulate(vector.begin(), vector.end(), 0.0, add_square));
@@ -99,58 +63,57 @@ class Batch {
     return vector;
   }
 
-  const Call& call_;
-  std::vector<GenerationRequest> requests_;
+  EncodingBatch batch_;
   int dimensions_ = 0;
-  size_t tokens_ = 0;
 };
+
+// With no input, the request only loads the model. Ollama's clients count on its cutting what an encoder cannot take.
+Embeddings read_for_ollama(const Call& call, std::string_view field) {
+  return read_for_model(call, [&](const Field& body) {
+    call.model.keep_alive(read_keep_alive(body["keep_alive"]));
+    if (field == "prompt") body[field].text_or("");
+    return Embeddings(call, body, body[field], call.model.engine().info().kind != ModelKind::kChat, true);
+  });
+}
 
 }  // namespace
 
 void create_embeddings(const Call& call) {
   bool as_base64 = false;
-  Batch batch = read_body(call.exchange, [&](const Field& body) {
-    check_model(body, call.engine.info());
+  Embeddings embeddings = read_for_model(call, [&](const Field& body) {
     const Field format = body["encoding_format"];
     as_base64 = format.is("base64");
     if (format && !as_base64 && !format.is("float")) format.expected("'float' or 'base64'");
-    return Batch(call, body, body["input"], false);
+    return Embeddings(call, body, body["input"], false, false);
   });
   WholeReply reply(call);
   Json data = Json::array();
-  for (Json& vector : batch.run(reply, as_base64 ? Packing::kBase64 : Packing::kFloats)) {
+  for (Json& vector : embeddings.run(reply, as_base64 ? Packing::kBase64 : Packing::kFloats)) {
     data.push_back({{"object", "embedding"}, {"index", data.size()}, {"embedding", std::move(vector)}});
   }
   reply.send({{"object", "list"},
               {"data", std::move(data)},
-              {"model", call.engine.info().model_name},
-              {"usage", {{"prompt_tokens", batch.tokens()}, {"total_tokens", batch.tokens()}}}});
+              {"model", call.model.served().name()},
+              {"usage", {{"prompt_tokens", embeddings.tokens()}, {"total_tokens", embeddings.tokens()}}}});
 }
 
 void ollama_embed(const Call& call) {
   const Clock::time_point start = Clock::now();
-  std::optional<Batch> batch = read_body(call.exchange, [&](const Field& body) -> std::optional<Batch> {
-    check_model(body, call.engine.info());
-    const Field input = body["input"];
-    if (!input || input.is("") || input.json() == Json::array()) return std::nullopt;  // It only asks for a load.
-    return Batch(call, body, input, body["truncate"].boolean_or(false));
-  });
+  Embeddings embeddings = read_for_ollama(call, "input");
   WholeReply reply(call);
-  reply.send({{"model", call.engine.info().model_name},
-              {"embeddings", batch ? batch->run(reply) : Json::array_t()},
+  Json::array_t vectors = embeddings.run(reply);
+  reply.send({{"model", call.model.served().name()},
+              {"embeddings", std::move(vectors)},
               {"total_duration", std::chrono::nanoseconds(Clock::now() - start).count()},
-              {"load_duration", 0},
-              {"prompt_eval_count", batch ? batch->tokens() : 0}});
+              {"load_duration", std::chrono::nanoseconds(call.model.waited()).count()},
+              {"prompt_eval_count", embeddings.tokens()}});
 }
 
 void ollama_embed_one(const Call& call) {
-  std::optional<Batch> batch = read_body(call.exchange, [&](const Field& body) -> std::optional<Batch> {
-    check_model(body, call.engine.info());
-    if (body["prompt"].text_or("").empty()) return std::nullopt;
-    return Batch(call, body, body["prompt"], false);
-  });
+  Embeddings embeddings = read_for_ollama(call, "prompt");
   WholeReply reply(call);
-  reply.send({{"embedding", batch ? batch->run(reply).front() : Json::array()}});
+  const Json::array_t vectors = embeddings.run(reply);
+  reply.send({{"embedding", vectors.empty() ? Json::array() : vectors.front()}});
 }
 
 }  // namespace moraine::api

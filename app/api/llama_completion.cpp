@@ -193,13 +193,13 @@ class ResultsWriter final : public ReplyWriter {
 
 chat::Options read_llama_options(const Call& call, const Field& body, Scope scope) {
   const Sampling defaults{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F};
-  return read_options(body, scope, call.settings, defaults);
+  return read_options(body, scope, call.model.settings(), defaults);
 }
 
 Job make_job(const Call& call, const Field& body, const chat::Options& options,
              std::vector<std::vector<TokenId>> prompts) {
-  std::vector<chat::Task> tasks = call.preparer.completions(prompts, options);
-  return {std::make_unique<ResultsWriter>(call.engine, body, options, std::move(prompts)), options.stream,
+  std::vector<chat::Task> tasks = call.model.preparer().completions(prompts, options);
+  return {std::make_unique<ResultsWriter>(call.model.engine(), body, options, std::move(prompts)), options.stream,
           std::move(tasks)};
 }
 
@@ -209,7 +209,8 @@ void llama_completion(const Call& call) {
   serve(call, [&](const Json& json) {
     const Field body(json);
     const chat::Options options = read_llama_options(call, body, kLlamaCompletion);
-    return make_job(call, body, options, read_prompts(body["prompt"], call.engine, kMostChoices / options.choices));
+    return make_job(call, body, options,
+                    read_prompts(body["prompt"], call.model.engine(), kMostChoices / options.choices));
   });
 }
 
@@ -217,7 +218,7 @@ void llama_infill(const Call& call) {
   serve(call, [&](const Json& json) {
     const Field body(json);
     const chat::Options options = read_llama_options(call, body, kInfill);
-    return make_job(call, body, options, {read_infill_prompt(body, call.settings.vocabulary)});
+    return make_job(call, body, options, {read_infill_prompt(body, call.model.settings().vocabulary)});
   });
 }
 

@@ -16,33 +16,34 @@ Json pack_tokens(Packing packing, const std::vector<TokenId>& tokens) {
 }  // namespace
 
 void tokenize(const Call& call) {
-  Json tokens = read_body(call.exchange, [&](const Field& body) {
+  Json tokens = read_for_model(call, [&](const Field& body) {
     const EncodeOptions options{.add_special = body["add_special"].boolean_or(false),
                                 .parse_control = body["parse_special"].boolean_or(true)};
     const Packing packing = body["with_pieces"].boolean_or(false) ? Packing::kTokenPieces : Packing::kTokenIds;
-    return pack_tokens(packing, call.engine.tokenizer().encode(body["content"].text_or(""), options));
+    return pack_tokens(packing, call.model.engine().tokenizer().encode(body["content"].text_or(""), options));
   });
   send_json(call, {{"tokens", std::move(tokens)}});
 }
 
 void detokenize(const Call& call) {
-  Json text = read_body(call.exchange, [&](const Field& body) {
-    return pack_tokens(Packing::kTokenText, read_tokens(body["tokens"], call.engine.info().vocabulary));
+  Json text = read_for_model(call, [&](const Field& body) {
+    return pack_tokens(Packing::kTokenText, read_tokens(body["tokens"], call.model.engine().info().vocabulary));
   });
   send_json(call, {{"content", std::move(text)}});
 }
 
 void apply_template(const Call& call) {
-  std::string prompt = read_body(call.exchange, [&](const Field& body) {
-    return call.preparer.prompt(read_chat_request(body.json(), call.settings).chat).text;
+  std::string prompt = read_for_model(call, [&](const Field& body) {
+    return call.model.preparer().prompt(read_chat_request(body.json(), call.model.settings()).chat).text;
   });
   send_json(call, {{"prompt", std::move(prompt)}});
 }
 
 void get_props(const Call& call) {
-  const EngineInfo& info = call.engine.info();
-  const Tokenizer& tokenizer = call.engine.tokenizer();
-  const chat::Prompter* prompter = call.preparer.prompter(true);
+  call.model.choose(call.exchange.query("model"));
+  const EngineInfo info = call.model.engine().info();
+  const Tokenizer& tokenizer = call.model.engine().tokenizer();
+  const chat::Prompter* prompter = call.model.preparer().prompter(true);
   GenerationRequest defaults;
   apply_sampling(info.sampling, defaults);
   const Json params = describe_generation_settings(defaults);
@@ -51,7 +52,7 @@ void get_props(const Call& call) {
                    {"model_alias", info.model_name},
                    {"model_path", info.facts.file_name},
                    {"modalities", {{"vision", false}, {"audio", false}}},
-                   {"chat_template", prompter ? call.engine.chat_template().source() : ""},
+                   {"chat_template", prompter ? call.model.engine().chat_template().source() : ""},
                    {"reply_syntax", prompter ? Json(syntax_name(prompter->syntax())) : Json()},
                    {"bos_token", tokenizer.piece(tokenizer.bos().value_or(-1))},
                    {"eos_token", tokenizer.piece(tokenizer.eos().value_or(-1))}});

@@ -117,15 +117,21 @@ void add_speculation(Exposition& out, const SpeculationCounts& counts) {
 }  // namespace
 
 void get_metrics(const Call& call) {
-  const EngineInfo& info = call.engine.info();
-  const EngineStatus status = call.engine.status();
   Exposition out;
-  out.family("info", "gauge", "What is being served.");
-  out.sample(1, Exposition::label("model", info.model_name) + "," + Exposition::label("device", name(info.device)));
-  add_requests(out, status);
-  add_placement(out, status);
-  add_speculation(out, status.decode.speculation);
-  add_balance(out, status, info.device != DeviceKind::kCpu);
+  out.family("model_loaded", "gauge", "Whether each served model is loaded.");
+  for (const serving::ServedModel* model : call.model.lineup().all()) {
+    out.sample(call.model.residency().watch(*model) ? 1 : 0, Exposition::label("model", model->name()));
+  }
+  if (const auto watched = watch_model(call)) {
+    const EngineInfo info = watched->engine().info();
+    const EngineStatus status = watched->engine().status();
+    out.family("info", "gauge", "The model that the other figures are of.");
+    out.sample(1, Exposition::label("model", info.model_name) + "," + Exposition::label("device", name(info.device)));
+    add_requests(out, status);
+    add_placement(out, status);
+    add_speculation(out, status.decode.speculation);
+    add_balance(out, status, info.device != DeviceKind::kCpu);
+  }
   call.exchange.reply(200, "text/plain; version=0.0.4; charset=utf-8", out.text());
 }
 

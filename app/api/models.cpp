@@ -7,7 +7,7 @@
 #include "core/ascii.h"
 #include "io/config/sampling_keys.h"
 
-// How each protocol describes the one model that is loaded. Here any name means that model.
+// How each protocol lists and describes the models. None of it loads one.
 namespace moraine::api {
 namespace {
 
@@ -15,8 +15,20 @@ namespace {
 // Moraine.
 constexpr std::string_view kOllamaVersion = "0.14.0";
 
+void send_plain(const Call& call, const Json& body) { call.exchange.reply(200, kJsonType, to_text(body)); }
+
+// As Ollama names them, for a model that has opened.
+Json capabilities_of(const EngineInfo& info) {
+  Json capabilities = Json::array();
+  if (info.kind == ModelKind::kChat && !info.architecture.empty()) capabilities.push_back("completion");
+  if (info.kind == ModelKind::kRerank) capabilities.push_back("rerank");
+  if (info.facts.declares_pooling) capabilities.push_back("embedding");
+  return capabilities;
+}
+
 // OpenAI's fields, and those of Anthropic and llama-server, whose clients ask at the same path.
-Json describe_model(const EngineInfo& info, std::string_view id) {
+Json describe_model(const Call& call, const serving::ServedModel& model, std::string_view id) {
+  const EngineInfo info = model.info();
   return {{"id", id},
           {"object", "model"},
           {"created", info.facts.modified},
@@ -25,6 +37,8 @@ Json describe_model(const EngineInfo& info, std::string_view id) {
           {"type", "model"},
           {"display_name", info.model_name},
           {"created_at", format_timestamp(info.facts.modified)},
+          {"capabilities", capabilities_of(info)},
+          {"loaded", call.model.residency().watch(model) != nullptr},
           {"lifecycle", "active"},
           {"max_input_tokens", info.context},
           {"meta",
@@ -87,30 +101,40 @@ std::string pull_argument(std::string_view name) {
 }  // namespace
 
 void list_models(const Call& call) {
-  const EngineInfo& info = call.engine.info();
-  send_json(call, {{"object", "list"},
-                   {"data", Json::array({describe_model(info, info.model_name)})},
-                   {"models", Json::array({ollama_entry(info)})},  // llama-server lists them in both forms
-                   {"has_more", false},
-                   {"first_id", info.model_name},
-                   {"last_id", info.model_name}});
+  Json data = Json::array(), entries = Json::array();
+  for (const serving::ServedModel* model : call.model.lineup().all()) {
+    data.push_back(describe_model(call, *model, model->name()));
+    entries.push_back(ollama_entry(model->info()));
+  }
+  send_plain(call, {{"object", "list"},
+                    {"data", data},
+                    {"models", entries},  // llama-server lists them in both forms
+                    {"has_more", false},
+                    {"first_id", data.empty() ? Json() : data.front()["id"]},
+                    {"last_id", data.empty() ? Json() : data.back()["id"]}});
 }
 
-void get_model(const Call& call) { send_json(call, describe_model(call.engine.info(), call.path_tail)); }
+void get_model(const Call& call) {
+  send_plain(call, describe_model(call, call.model.find(call.path_tail), call.path_tail));
+}
 
-void ollama_tags(const Call& call) { send_json(call, {{"models", Json::array({ollama_entry(call.engine.info())})}}); }
+void ollama_tags(const Call& call) {
+  Json entries = Json::array();
+  for (const serving::ServedModel* model : call.model.lineup().all()) entries.push_back(ollama_entry(model->info()));
+  send_plain(call, {{"models", entries}});
+}
 
 void ollama_show(const Call& call) {
-  read_body(call.exchange, [](const Field& body) { body["model"].text_or(""); });
-  const EngineInfo& info = call.engine.info();
-  const chat::Prompter* prompter = call.preparer.prompter();
-  Json capabilities = Json::array({"completion"});
+  read_body(call.exchange, [&](const Field& body) { call.model.choose((body["model"] | body["name"]).text_or("")); });
+  const EngineInfo info = call.model.engine().info();
+  const chat::Prompter* prompter = call.model.preparer().prompter();
+  Json capabilities = capabilities_of(info);
   if (prompter) capabilities.push_back("tools");
-  if (call.settings.vocabulary.encode_infill) capabilities.push_back("insert");
+  if (call.model.settings().vocabulary.encode_infill) capabilities.push_back("insert");
   if (prompter && prompter->traits().knows_reasoning) capabilities.push_back("thinking");
   send_json(call, {{"modelfile", ""},
                    {"parameters", ollama_parameters(info)},
-                   {"template", prompter ? call.engine.chat_template().source() : ""},
+                   {"template", prompter ? call.model.engine().chat_template().source() : ""},
                    {"details", ollama_details(info)},
                    {"model_info",
                     {{"general.architecture", info.architecture},
@@ -123,24 +147,28 @@ void ollama_show(const Call& call) {
 }
 
 void ollama_running(const Call& call) {
-  constexpr std::time_t kCentury = std::time_t{100} * 365 * 24 * 3600;  // The model is never unloaded.
-  const EngineInfo& info = call.engine.info();
-  Json entry = ollama_entry(info);
-  entry["size"] = std::max(info.facts.file_bytes, info.vram_bytes);  // Clients show size_vram as a share of it.
-  entry["size_vram"] = info.vram_bytes;
-  entry["expires_at"] = format_timestamp(std::time(nullptr) + kCentury);
-  entry["context_length"] = info.context;
-  send_json(call, {{"models", Json::array({entry})}});
+  constexpr std::chrono::seconds kCentury{int64_t{100} * 365 * 24 * 3600};
+  Json entries = Json::array();
+  for (const auto& [model, time_left] : call.model.residency().loaded()) {
+    const EngineInfo info = model->info();
+    const auto left = std::min(std::chrono::floor<std::chrono::seconds>(time_left), kCentury);
+    Json entry = ollama_entry(info);
+    entry["size"] = info.ram_bytes + info.vram_bytes;  // Clients show size_vram as a share of it.
+    entry["size_vram"] = info.vram_bytes;
+    entry["expires_at"] = format_timestamp(std::time(nullptr) + left.count());
+    entry["context_length"] = info.context;
+    entries.push_back(std::move(entry));
+  }
+  send_plain(call, {{"models", entries}});
 }
 
-void ollama_version(const Call& call) { send_json(call, {{"version", kOllamaVersion}}); }
+void ollama_version(const Call& call) { send_plain(call, {{"version", kOllamaVersion}}); }
 
 void ollama_pull(const Call& call) {
   const std::string name =
       read_body(call.exchange, [](const Field& body) { return (body["model"] | body["name"]).text_or(""); });
-  bad_input(
-      "the server does not download models such as {}: on its machine, run `moraine pull {}`, and serve that model",
-      quote(name), pull_argument(name));
+  bad_input("the server does not download models such as {}: on its machine, run `moraine pull {}`{}", quote(name),
+            pull_argument(name), call.model.lineup().is_configured() ? ", and serve that model" : "");
 }
 
 }  // namespace moraine::api

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "app/api/delivery.h"
+#include "app/api/keep_alive.h"
 #include "app/api/ollama_request.h"
 #include "app/chat/ids.h"
 #include "app/chat/preparer.h"
@@ -25,7 +26,8 @@ class LinesWriter final : public ReplyWriter {
 
   LinesWriter(const Call& call, Route route, const chat::Options& options)
       : route_(route),
-        model_(call.engine.info().model_name),
+        choice_(call.model),
+        model_(call.model.engine().info().model_name),
         wants_logprobs_(options.generation.top_logprobs.has_value()) {}
 
   // The last line then has `context`: these tokens and the reply's.
@@ -98,13 +100,13 @@ class LinesWriter final : public ReplyWriter {
     Json line = take_line();
     line["done"] = true;
     if (replies.size() == 0) {
-      line["done_reason"] = "load";
+      line["done_reason"] = choice_.stops() ? "unload" : "load";
       return line;
     }
     const Finish& total = replies.total();
     line.update({{"done_reason", replies[0].ending() == Reply::Ending::kLength ? "length" : "stop"},
                  {"total_duration", std::chrono::nanoseconds(Clock::now() - start_).count()},
-                 {"load_duration", 0},
+                 {"load_duration", std::chrono::nanoseconds(choice_.waited()).count()},
                  {"prompt_eval_count", total.prompt_tokens},
                  {"prompt_eval_cached_count", total.cached_tokens},
                  {"prompt_eval_duration", nanoseconds(total.prompt_ms)},
@@ -119,6 +121,7 @@ class LinesWriter final : public ReplyWriter {
   }
 
   Route route_;
+  const ModelChoice& choice_;
   std::string model_;
   bool wants_logprobs_;
   Clock::time_point start_ = Clock::now();
@@ -142,15 +145,24 @@ void prepend(const std::vector<TokenId>& context, GenerationRequest& generation,
   check_fits(prompt, engine.info().context);
 }
 
+// With no prompt, a request only loads its model, of any kind, or with a `keep_alive` of no time unloads it.
+void apply_keep_alive(const Call& call, const Json& body, bool has_prompt) {
+  const std::optional<serving::KeepAlive> time = read_keep_alive(Field(body)["keep_alive"]);
+  call.model.keep_alive(time);
+  if (has_prompt) call.model.require_writer();
+  if (!has_prompt && time == serving::KeepAlive::zero()) call.model.stop();
+}
+
 }  // namespace
 
 void ollama_chat(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    chat::Request request = read_ollama_chat(body, call.settings);
+    chat::Request request = read_ollama_chat(body, call.model.settings());
+    apply_keep_alive(call, body, !request.conversation.messages.empty());
     Job job{std::make_unique<LinesWriter>(call, LinesWriter::Route::kChat, request.options), request.options.stream};
     if (request.conversation.messages.empty()) return job;
     truncate_if_asked(call, request);
-    job.tasks = call.preparer.chat(std::move(request));
+    job.tasks = call.model.preparer().chat(std::move(request));
     for (chat::Task& task : job.tasks) {
       if (task.parser) task.parser->hold_calls();  // A stream too has each call in one line.
     }
@@ -160,22 +172,24 @@ void ollama_chat(const Call& call) {
 
 void ollama_generate(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    auto [request, raw, context, infill] = read_ollama_generate(body, call.settings);
+    auto [request, raw, context, infill] = read_ollama_generate(body, call.model.settings());
     auto writer = std::make_unique<LinesWriter>(call, LinesWriter::Route::kGenerate, request.options);
     const bool stream = request.options.stream;
     const std::vector<chat::Message>& messages = request.conversation.messages;
-    if (!infill.empty()) return {std::move(writer), stream, call.preparer.completions({infill}, request.options)};
+    apply_keep_alive(call, body, !infill.empty() || !messages.empty());
+    if (!infill.empty())
+      return {std::move(writer), stream, call.model.preparer().completions({infill}, request.options)};
     if (messages.empty()) return {std::move(writer), stream};
     // A model with no template is a base model, which continues the text.
-    if (raw || (!call.preparer.prompter() && messages.size() == 1 && context.empty())) {
+    if (raw || (!call.model.preparer().prompter() && messages.size() == 1 && context.empty())) {
       const EncodeOptions encoding{.add_special = true,
-                                   .parse_control = raw || call.preparer.asks_for_middle(messages[0].content)};
-      return {
-          std::move(writer), stream,
-          call.preparer.completions({call.engine.tokenizer().encode(messages[0].content, encoding)}, request.options)};
+                                   .parse_control = raw || call.model.preparer().asks_for_middle(messages[0].content)};
+      return {std::move(writer), stream,
+              call.model.preparer().completions({call.model.engine().tokenizer().encode(messages[0].content, encoding)},
+                                                request.options)};
     }
-    std::vector<chat::Task> tasks = call.preparer.chat(std::move(request));
-    if (!context.empty()) prepend(context, tasks[0].generation, call.engine);
+    std::vector<chat::Task> tasks = call.model.preparer().chat(std::move(request));
+    if (!context.empty()) prepend(context, tasks[0].generation, call.model.engine());
     writer->give_context(tasks[0].generation.prompt);
     return {std::move(writer), stream, std::move(tasks)};
   });

@@ -57,15 +57,6 @@ chat::Message read_ollama_message(const Field& field, const std::vector<chat::Me
   return message;
 }
 
-// With no prompt, a `keep_alive` of no time asks that the model be unloaded, as `ollama stop` does.
-void refuse_unload(const Field& keep_alive) {
-  const Json& time = keep_alive.json();
-  const bool is_zero = time.is_string() ? keep_alive.text().starts_with('0') &&
-                                              keep_alive.text().find_first_of("123456789") == std::string::npos
-                                        : time == 0;
-  if (is_zero) keep_alive.expected("another time, as the model stays loaded until `moraine serve` stops");
-}
-
 // Editors that write the model's markers themselves may ask for a raw prompt by the template that adds nothing.
 bool has_raw_template(const Field& body) {
   const Field field = body["template"];
@@ -92,9 +83,7 @@ chat::Request read_ollama_chat(const Json& json, const ReadSettings& settings) {
   std::vector<chat::Message>& messages = request.conversation.messages;
   for (const Field& message : body["messages"].items_or_none(kMostItems))
     messages.push_back(read_ollama_message(message, messages));
-  if (messages.empty()) {
-    refuse_unload(body["keep_alive"]);
-  } else {
+  if (!messages.empty()) {
     const chat::Message& last = messages.back();
     request.conversation.continues = last.role == chat::Role::kAssistant && last.calls.empty() && !last.content.empty();
   }
@@ -120,10 +109,7 @@ GenerateRequest read_ollama_generate(const Json& json, const ReadSettings& setti
   }
   std::string system = body["system"].text_or("");
   std::string prompt = body["prompt"].text_or("");
-  if (prompt.empty()) {
-    refuse_unload(body["keep_alive"]);
-    return request;
-  }
+  if (prompt.empty()) return request;
   std::vector<chat::Message>& messages = request.chat.conversation.messages;
   if (!system.empty()) messages.push_back({chat::Role::kSystem, std::move(system)});
   messages.push_back({chat::Role::kUser, std::move(prompt)});

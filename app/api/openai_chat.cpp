@@ -100,14 +100,14 @@ class ChatWriter final : public ChoicesWriter {
 
 void create_chat_completion(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    ChatRequest request = read_chat_request(body, call.settings);
+    ChatRequest request = read_chat_request(body, call.model.settings());
     return {std::make_unique<ChatWriter>(call, body, request), request.chat.options.stream,
-            call.preparer.chat(std::move(request.chat))};
+            call.model.preparer().chat(std::move(request.chat))};
   });
 }
 
 void count_chat_tokens(const Call& call) {
-  send_input_tokens(call, [&](const Json& body) { return read_chat_request(body, call.settings).chat; });
+  send_input_tokens(call, [&](const Json& body) { return read_chat_request(body, call.model.settings()).chat; });
 }
 
 }  // namespace moraine::api

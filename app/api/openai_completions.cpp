@@ -113,8 +113,8 @@ class CompletionWriter final : public ChoicesWriter {
 
 void create_completion(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    CompletionRequest request = read_completion_request(body, call.settings);
-    const Tokenizer& tokenizer = call.engine.tokenizer();
+    CompletionRequest request = read_completion_request(body, call.model.settings());
+    const Tokenizer& tokenizer = call.model.engine().tokenizer();
     std::vector<std::vector<TokenId>> prompts;
     std::vector<Echo> echoes;
     for (Input& prompt : request.prompts) {
@@ -124,7 +124,7 @@ void create_completion(const Call& call) {
           text ? tokenizer.encode(*text, {.add_special = request.add_special, .parse_control = true})
                : std::move(std::get<std::vector<TokenId>>(prompt)));
       if (tokens.empty()) throw FieldError("prompt", "'prompt' is empty, and this model has no start token");
-      check_fits(tokens, call.engine.info().context);
+      check_fits(tokens, call.model.engine().info().context);
       Echo& echo = echoes.emplace_back();
       if (!request.echo) continue;
       echo = {.text = text ? *text : tokenizer.decode(tokens),
@@ -133,7 +133,7 @@ void create_completion(const Call& call) {
       Supervisor::keep(echo.text.capacity());
     }
     return {std::make_unique<CompletionWriter>(call, body, request.options, std::move(echoes)), request.options.stream,
-            call.preparer.completions(prompts, request.options)};
+            call.model.preparer().completions(prompts, request.options)};
   });
 }
 

@@ -20,17 +20,19 @@ void send_dashboard(http::Exchange& exchange, int status) {
                  web::with_data(web::kDashboardPage, {{"shares", profile::describe_shares()}}));
 }
 
-}  // namespace
-
-void get_health(const Call& call) {
-  const std::string fault = call.engine.status().fault;
-  if (fault.empty()) return call.exchange.reply(200, kJsonType, R"({"status":"ok"})");
-  call.exchange.reply(503, kJsonType, to_text(Json{{"status", "failed"}, {"cause", fault}}));
+Json describe_load() {
+  const std::optional<LoadState> load = LoadProgress::current();
+  if (!load) return Json::object();
+  const std::optional<double> left = load->seconds_left();
+  return {{"task", load->label},
+          {"bytes", load->total_bytes},
+          {"done", std::min(load->done_bytes, load->total_bytes)},
+          {"seconds_left", left ? Json(*left) : Json()}};
 }
 
-void get_status(const Call& call) {
-  const EngineInfo& info = call.engine.info();
-  const EngineStatus status = call.engine.status();
+Json describe(const Engine& engine) {
+  const EngineInfo info = engine.info();
+  const EngineStatus status = engine.status();
   Json disk = describe(status.kv_disk);
   disk["io"] = info.disk_io;
   Json vram = describe(status.kv_vram);
@@ -44,8 +46,7 @@ void get_status(const Call& call) {
   }
   Json gpus = Json::array();
   for (const uint64_t hits : status.experts.gpu_hits) gpus.push_back({{"hits", hits}});
-  const http::MemoryBudget::Usage memory = call.exchange.budget().usage();
-  const Json body = {
+  return {
       {"device", name(info.device)},
       {"device_name", info.device_name},
       {"model", info.model_name},
@@ -59,7 +60,6 @@ void get_status(const Call& call) {
         {"parallel", info.parallel},
         {"queue_limit", info.queue_limit}}},
       {"prompts", prompts},
-      {"request_memory", {{"capacity", memory.capacity}, {"used", memory.used}, {"waiting", memory.waiting}}},
       {"kv", {{"vram", vram}, {"host", describe(status.kv_host)}, {"disk", disk}}},
       {"experts",
        {{"vram_hits", status.experts.vram_hits()},
@@ -73,6 +73,53 @@ void get_status(const Call& call) {
       {"speculation", profile::describe(info.drafter, status.decode.speculation)},
       {"balance", {{"decode", profile::describe(status.decode)}, {"prefill", profile::describe(status.prefill)}}},
   };
+}
+
+}  // namespace
+
+std::unique_ptr<serving::Residency::Lease> watch_model(const Call& call) {
+  serving::Residency& residency = call.model.residency();
+  if (const std::string name = call.exchange.query("model"); !name.empty()) {
+    const serving::ServedModel* model = call.model.lineup().find(name);
+    auto watched = model != nullptr ? residency.watch(*model) : nullptr;
+    if (!watched) throw http::HttpError(404, fmt::format("no model named {} is loaded", quote(name)));
+    return watched;
+  }
+  std::vector<serving::Residency::Loaded> loaded = residency.loaded();
+  loaded.insert(loaded.begin(), {call.model.lineup().main()});
+  for (const serving::Residency::Loaded& each : loaded) {
+    if (auto watched = each.model != nullptr ? residency.watch(*each.model) : nullptr) return watched;
+  }
+  return nullptr;
+}
+
+void get_health(const Call& call) {
+  for (const serving::Residency::Loaded& each : call.model.residency().loaded()) {
+    const auto watched = call.model.residency().watch(*each.model);
+    const std::string fault = watched ? watched->engine().status().fault : "";
+    if (!fault.empty())
+      return call.exchange.reply(503, kJsonType, to_text(Json{{"status", "failed"}, {"cause", fault}}));
+  }
+  call.exchange.reply(200, kJsonType, R"({"status":"ok"})");
+}
+
+void get_status(const Call& call) {
+  Json body = Json::object();
+  if (const auto watched = watch_model(call)) body = describe(watched->engine());
+  const http::MemoryBudget::Usage memory = call.exchange.budget().usage();
+  body["request_memory"] = {{"capacity", memory.capacity}, {"used", memory.used}, {"waiting", memory.waiting}};
+  Json models = Json::array();
+  for (const serving::ServedModel* model : call.model.lineup().all()) {
+    const EngineInfo info = model->info();
+    const bool is_loaded = call.model.residency().watch(*model) != nullptr;
+    models.push_back({{"name", info.model_name},
+                      {"kind", name(info.kind)},
+                      {"loaded", is_loaded},
+                      {"ram", is_loaded ? info.ram_bytes : 0},
+                      {"vram", is_loaded ? info.vram_bytes : 0}});
+  }
+  body["models"] = std::move(models);
+  if (Json load = describe_load(); !load.empty()) body["loading"] = std::move(load);
   call.exchange.reply(200, kJsonType, to_text(body));
 }
 
@@ -80,6 +127,10 @@ void get_dashboard(const Call& call) { send_dashboard(call.exchange, 200); }
 
 // Like every route they give 503, but a browser shows the page all the same, and the page shows the progress.
 bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::string& error_body) {
+  if (handler == get_chat_page) {
+    send_chat_page(exchange);
+    return true;
+  }
   if (handler != get_dashboard && handler != get_status) return false;
   exchange.set_header("Retry-After", "1");
   if (handler == get_dashboard) {
@@ -87,31 +138,27 @@ bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::
     return true;
   }
   Json body = Json::parse(error_body);
-  Json& loading = body["loading"] = Json::object();
-  if (const std::optional<LoadState> load = LoadProgress::current()) {
-    const std::optional<double> left = load->seconds_left();
-    loading = {{"task", load->label},
-               {"bytes", load->total_bytes},
-               {"done", std::min(load->done_bytes, load->total_bytes)},
-               {"seconds_left", left ? Json(*left) : Json()}};
-  }
+  body["loading"] = describe_load();
   exchange.reply(503, kJsonType, to_text(body));
   return true;
 }
 
 void take_profile(const Call& call) {
+  const auto model = watch_model(call);
+  if (!model) bad_input("no model is loaded, so there is nothing to profile");
+  Engine& engine = model->engine();
   std::chrono::duration<double> watched{profile::kDefaultSeconds};
   profile::Workload workload;
   read_body(call.exchange, [&](const Field& body) {
     if (const Field seconds = body["seconds"])
       watched = std::chrono::duration<double>(seconds.number(0, profile::kMostSeconds));
-    if (const Field prompt = body["prompt"]) workload.prompt = prompt.integer(1, call.engine.info().context);
-    if (const Field generate = body["generate"]) workload.generate = generate.integer(0, call.engine.info().context);
+    if (const Field prompt = body["prompt"]) workload.prompt = prompt.integer(1, engine.info().context);
+    if (const Field generate = body["generate"]) workload.generate = generate.integer(0, engine.info().context);
   });
   // Both waits end the profile if the client leaves.
   const auto watch = [&] { call.exchange.wait(Wakeup(), Clock::now() + std::chrono::round<Clock::duration>(watched)); };
   const auto wait = [&](const Generations& generations) { call.exchange.wait(generations.wakeup(), kNever); };
-  call.exchange.reply(200, kJsonType, to_text(profile::profile_traffic(call.engine, watch, workload, wait)));
+  call.exchange.reply(200, kJsonType, to_text(profile::profile_traffic(engine, watch, workload, wait)));
 }
 
 }  // namespace moraine::api

@@ -272,15 +272,15 @@ class ResponseWriter final : public ReplyWriter {
 
 void create_response(const Call& call) {
   serve(call, [&](const Json& body) -> Job {
-    ResponsesRequest request = read_responses_request(body, call.settings);
+    ResponsesRequest request = read_responses_request(body, call.model.settings());
     truncate_if_asked(call, request.chat);
-    return {std::make_unique<ResponseWriter>(call.engine, body, request), request.chat.options.stream,
-            call.preparer.chat(std::move(request.chat))};
+    return {std::make_unique<ResponseWriter>(call.model.engine(), body, request), request.chat.options.stream,
+            call.model.preparer().chat(std::move(request.chat))};
   });
 }
 
 void count_response_tokens(const Call& call) {
-  send_input_tokens(call, [&](const Json& body) { return read_responses_request(body, call.settings).chat; });
+  send_input_tokens(call, [&](const Json& body) { return read_responses_request(body, call.model.settings()).chat; });
 }
 
 }  // namespace moraine::api

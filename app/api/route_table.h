@@ -9,6 +9,7 @@ struct Route {
   std::string_view method;
   std::string_view path;
   void (*handle)(const Call&);
+  Purpose purpose = Purpose::kGenerate;
   bool is_prefix = false;
 };
 

@@ -2,10 +2,7 @@
 
 #include "app/api/access.h"
 #include "app/api/route_table.h"
-#include "app/chat/preparer.h"
 #include "core/log.h"
-#include "engine/engine.h"
-#include "engine/model_text.h"
 
 namespace moraine::api {
 namespace {
@@ -43,29 +40,14 @@ std::string error_body(const http::Exchange& exchange, const Failure& failure) {
   return route && is_llama_server_route(*route) ? llama_server_error(failure) : openai_error(failure);
 }
 
-Vocabulary vocabulary_of(const Engine& engine) {
-  const Tokenizer& tokenizer = engine.tokenizer();
-  Vocabulary vocabulary{engine.info().vocabulary,
-                        [&tokenizer](std::string_view text) { return tokenizer.encode(text); }};
-  if (const std::optional<InfillTokens>& tokens = engine.text().infill_tokens()) {
-    vocabulary.encode_infill = [&tokenizer, markers = *tokens](const chat::InfillText& text) {
-      return chat::encode_infill(text, markers, tokenizer);
-    };
-  }
-  return vocabulary;
-}
-
 }  // namespace
 
 Router::Router(Config::Server settings)
     : settings_(std::move(settings)), checks_host_(settings_.api_keys.empty() && is_loopback(settings_.host)) {}
 
-Router::~Router() = default;
-
-void Router::open(Engine& engine) {
-  preparer_ = std::make_unique<chat::Preparer>(engine);
-  read_settings_ = {vocabulary_of(engine), engine.info().sampling};
-  engine_ = &engine;
+void Router::open(serving::Lineup& lineup, serving::Residency& residency) {
+  lineup_ = &lineup;
+  residency_ = &residency;
 }
 
 void Router::handle(http::Exchange& exchange) const {
@@ -86,7 +68,7 @@ void Router::handle(http::Exchange& exchange) const {
   } catch (const http::Disconnected&) {
     note = "cancelled, as the connection closed";
   }
-  const bool is_routine = exchange.status() == 200 || (exchange.status() == 503 && engine_ == nullptr);
+  const bool is_routine = exchange.status() == 200 || (exchange.status() == 503 && residency_ == nullptr);
   const bool polled = is_routine && (exchange.path() == "/status" || exchange.path() == "/metrics");
   if (polled || is_health_check(exchange)) return;  // These would drown the rest.
   const std::string request =
@@ -105,18 +87,17 @@ void Router::dispatch(http::Exchange& exchange, std::string& log_note) const {
   const std::string_view path = route_path(exchange);
   const std::string_view key = is_health_check(exchange) ? "" : check_api_key(exchange, settings_.api_keys);
   const Route& route = require_route(exchange, path);
-  Engine* engine = engine_;
-  if (!engine) {
+  serving::Residency* residency = residency_;
+  if (residency == nullptr) {
     constexpr const char* kLoading = "the model is loading";
     if (answer_while_loading(exchange, route.handle, error_body(exchange, {.status = 503, .message = kLoading})))
       return;
     throw http::HttpError(503, kLoading);
   }
   const auto heartbeat = std::chrono::round<Clock::duration>(std::chrono::duration<double>(settings_.heartbeat));
-  ReadSettings read_settings = read_settings_;
   // A lone key has no one to be kept apart from, so it can be changed without the loss of what is stored.
-  if (settings_.api_keys.size() > 1) read_settings.scope_key = key;
-  route.handle({exchange, *engine, *preparer_, read_settings, heartbeat, path.substr(route.path.size()), log_note});
+  ModelChoice model(*lineup_, *residency, route.purpose, settings_.api_keys.size() > 1 ? key : "");
+  route.handle({exchange, model, heartbeat, path.substr(route.path.size()), log_note});
 }
 
 }  // namespace moraine::api

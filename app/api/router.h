@@ -17,10 +17,9 @@ namespace moraine::api {
 class Router {
  public:
   explicit Router(Config::Server settings);
-  ~Router();
 
-  // Until this call every route answers 503. The engine must outlive the requests.
-  void open(Engine& engine);
+  // Until this call every route answers 503. Both must outlive the requests.
+  void open(serving::Lineup& lineup, serving::Residency& residency);
 
   // Safe from many threads.
   void handle(http::Exchange& exchange) const;
@@ -30,10 +29,9 @@ class Router {
 
   Config::Server settings_;
   bool checks_host_;
-  // open() sets the next two before `engine_`, so a thread that sees the engine may read them with no lock.
-  std::unique_ptr<const chat::Preparer> preparer_;
-  ReadSettings read_settings_;
-  std::atomic<Engine*> engine_ = nullptr;
+  // open() sets the first before the second, so a thread that sees the second may read both with no lock.
+  serving::Lineup* lineup_ = nullptr;
+  std::atomic<serving::Residency*> residency_ = nullptr;
 };
 
 }  // namespace moraine::api

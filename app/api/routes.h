@@ -4,28 +4,17 @@
 #include <string_view>
 
 #include "app/api/failure.h"
-#include "app/api/read_settings.h"
-#include "app/http/exchange.h"
-
-namespace moraine {
-class Engine;
-}
-
-namespace moraine::chat {
-class Preparer;
-}
+#include "app/api/model_choice.h"
 
 // The handlers, a file for each group. A handler replies, or throws and leaves the reply to the Router.
 namespace moraine::api {
 
 inline constexpr std::string_view kJsonType = "application/json";
 
-// A request that has been let in, to a model that is loaded.
+// A request that has been let in.
 struct Call {
   http::Exchange& exchange;
-  Engine& engine;
-  const chat::Preparer& preparer;
-  const ReadSettings& settings;
+  ModelChoice& model;  // chosen by reading the body: see delivery.h
   Clock::duration heartbeat;
   std::string_view path_tail;  // what follows the route's prefix, if it has one
   std::string& log_note;       // ends the request's line in the log
@@ -39,9 +28,13 @@ void get_dashboard(const Call& call);
 using Handler = void (*)(const Call&);
 bool answer_while_loading(http::Exchange& exchange, Handler handler, const std::string& error_body);
 void take_profile(const Call& call);
+// The loaded model that the query's `model` names, or else the main one, or else the one that was used last. Null if
+// none is loaded, and a 404 if the named one is not.
+std::unique_ptr<serving::Residency::Lease> watch_model(const Call& call);
 
 // chat_page.cpp
 void get_chat_page(const Call& call);
+void send_chat_page(http::Exchange& exchange);
 
 // metrics.cpp
 void get_metrics(const Call& call);
@@ -74,6 +67,9 @@ std::string ollama_error(const Failure& failure);
 void create_embeddings(const Call& call);
 void ollama_embed(const Call& call);
 void ollama_embed_one(const Call& call);
+
+// rerank.cpp
+void rerank(const Call& call);
 
 // models.cpp
 void list_models(const Call& call);

@@ -1,6 +1,8 @@
 #include "app/cli/model_options.h"
 
 #include "core/error.h"
+#include "core/log.h"
+#include "engine/encode/encoder_hosting.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
 #include "hub/model_source.h"
@@ -12,6 +14,10 @@ namespace {
 // Makes the checks that an Engine makes before it reads weights.
 void require_loadable(const std::filesystem::path& headers, const Config& config) {
   try {
+    if (is_encoder(headers)) {
+      const EncoderHosting encoder(Config{.model = {.path = headers}});
+      return;
+    }
     const ModelFile file(headers);
     std::error_code ignored;
     const bool can_be_read_twice = std::filesystem::is_regular_file(config.model.chat_template, ignored);
@@ -25,9 +31,14 @@ void require_loadable(const std::filesystem::path& headers, const Config& config
 
 }  // namespace
 
-Config read_settings(const ModelOptions& options) {
+Config read_any_settings(const ModelOptions& options) {
   Config config = load_config(options.config_file, options.settings);
   if (!options.model.empty()) config.model.path = options.model;
+  return config;
+}
+
+Config read_settings(const ModelOptions& options) {
+  Config config = read_any_settings(options);
   if (config.model.path.empty()) bad_input("no model: give MODEL, or set model.path");
   return config;
 }
@@ -48,6 +59,16 @@ void locate_for_loading(Config& config) {
   locate_drafter(config, nullptr);
   config.model.path = locate_model(config.model.path, hub::Refresh::kNever, nullptr,
                                    [&](const std::filesystem::path& headers) { require_loadable(headers, config); });
+}
+
+void locate_further_models(Config& config) {
+  for (Config::Further& further : config.models) {
+    try {
+      further.model.path = locate_model(further.model.path);
+    } catch (const Error& error) {
+      log::warning("models.{}.path: {}", further.key, error.what());
+    }
+  }
 }
 
 Config load(const ModelOptions& options) {

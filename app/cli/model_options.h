@@ -20,6 +20,8 @@ struct ModelOptions : ConfigOptions {
 
 // The configuration, whose model.path is MODEL if that was given.
 Config read_settings(const ModelOptions& options);
+// As that, where model.path may be empty.
+Config read_any_settings(const ModelOptions& options);
 
 // Makes speculation.model ready to open, if it is to be used. `header_only` is as for locate_model().
 void locate_drafter(Config& config, hub::HeaderOnlyFiles* header_only);
@@ -27,6 +29,9 @@ void locate_drafter(Config& config, hub::HeaderOnlyFiles* header_only);
 // Makes that and model.path ready to open: the model is downloaded and imported if it has to be. One that would not
 // load, or not fit this machine, is refused from its headers before its weights are downloaded.
 void locate_for_loading(Config& config);
+
+// Does that for each of [models]. One that cannot be had gets a warning, and then fails to open.
+void locate_further_models(Config& config);
 
 // read_settings(), and then locate_for_loading().
 Config load(const ModelOptions& options);

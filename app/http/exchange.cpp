@@ -124,6 +124,18 @@ void Exchange::read_head() {
   if (parts_->commons.draining) throw ShuttingDown();
 }
 
+std::string Exchange::query(std::string_view name) const {
+  const std::string_view target = parts_->parser.get().target();
+  const size_t mark = target.find('?');
+  for (const std::string_view pair : ascii::split(mark == std::string_view::npos ? "" : target.substr(mark + 1), '&')) {
+    if (!pair.starts_with(fmt::format("{}=", name))) continue;
+    std::string value(pair.substr(name.size() + 1));
+    std::ranges::replace(value, '+', ' ');
+    return ascii::percent_decoded(value);
+  }
+  return {};
+}
+
 const std::string& Exchange::method() const { return parts_->method; }
 
 const std::string& Exchange::path() const { return parts_->path; }

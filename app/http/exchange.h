@@ -30,6 +30,8 @@ class Exchange {
   const std::string& method() const;
   // Percent-decoded, with no query. A request that is refused has one too, if its first line was read.
   const std::string& path() const;
+  // A parameter of the query, decoded; empty if there is none.
+  std::string query(std::string_view name) const;
   std::optional<std::string_view> header(std::string_view name) const;
 
   // A request that is answered without this call never has its body taken in. Memory is reserved for it first.

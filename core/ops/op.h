@@ -219,6 +219,8 @@ struct RotateAndStore {
 //
 // Cache memory past a sequence's last position may hold any bits, and table entries past its last block any address.
 // Keys before a sliding window hold finite values.
+//
+// In a prefill step, all of a sequence's rows may state its last position. Each then sees every key, as in an encoder.
 struct Attend {
   Batch batch;
   Attention attention;

@@ -180,7 +180,11 @@ void Attender::list_tiles(const Batch& batch, const Attention& attention, const 
   tiles_.clear();
   for (int end = batch.rows, begin = 0; end > 0; end = begin) {
     begin = end - 1;
-    while (attention.selected == nullptr && begin > 0 && batch.continues(begin - 1, 1)) --begin;
+    const auto is_joined = [&](int row) {
+      const bool is_level = batch.positions[row] >= 0 && batch.positions[row] == batch.positions[row + 1];
+      return batch.continues(row, 1) || (is_level && batch.slots[row] == batch.slots[row + 1]);
+    };
+    while (attention.selected == nullptr && begin > 0 && is_joined(begin - 1)) --begin;
     for (int kv_head = 0; kv_head < attention.layout.kv_heads; ++kv_head) {
       for (int last = end * group; last > begin * group; last -= most) {
         const int count = std::min(most, last - begin * group);

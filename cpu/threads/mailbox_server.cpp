@@ -51,11 +51,15 @@ MailboxServer::MailboxServer(Backend& backend, cpu::Team& team, const Sizes& siz
   mailbox_.patience_ms = backend.info().has_watchdog ? kWatchedPatienceMs : kPatienceMs;
 }
 
-MailboxServer::~MailboxServer() { poller_.stop(); }
+// Between its own steps, the poller may be serving another model's.
+MailboxServer::~MailboxServer() {
+  if (is_in_step_) poller_.stop();
+}
 
 void MailboxServer::begin(uint32_t step, int first_layer) {
   MORAINE_CHECK(step != 0 && step != step_, "step {} could take an old post for its own", step);
   step_ = step;
+  is_in_step_ = true;
   first_layer_ = first_layer;
   host_waited_ = false;
   unserved_ = {std::ranges::lower_bound(layers_, first_layer), layers_.end()};
@@ -91,6 +95,7 @@ void MailboxServer::await_if_eager(int layer, Recorder& recorder, int model_laye
 // The device has drained, so it waits for no mailbox.
 void MailboxServer::end() {
   poller_.stop();
+  is_in_step_ = false;
   abandoned_ = std::atomic_ref(mailbox_.control->abandoned).exchange(0) != 0;
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }

@@ -91,6 +91,7 @@ class MailboxServer {
   int eager_steps_;  // decode steps to come that are not to be replayed
 
   uint32_t step_ = 0;
+  bool is_in_step_ = false;
   int first_layer_ = 0;
   bool abandoned_ = false;
   bool host_waited_ = false;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -137,6 +138,7 @@ struct Team::State {
   std::shared_ptr<Board> board;
   std::optional<tbb::global_control> allowance;
   tbb::task_arena arena;
+  std::once_flag poller_started;
 };
 
 Team::Team(int threads, const Cpus& cpus, const std::vector<Cpus>& nodes)
@@ -161,7 +163,7 @@ void Team::lead() const { bind_thread(topology().affinity(0)); }
 void Team::expect_disk_waits(bool expected) { state_->board->waits_for_disk = expected; }
 
 Poller& Team::poller() {
-  if (!poller_) poller_ = std::make_unique<Poller>([this] { lead(); });
+  std::call_once(state_->poller_started, [this] { poller_ = std::make_unique<Poller>([this] { lead(); }); });
   return *poller_;
 }
 

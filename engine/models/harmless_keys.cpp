@@ -88,6 +88,7 @@ constexpr auto kDescriptive = std::to_array<Descriptive>({
     {"loop.varying"},  // whether training varied the passes; loop.count says how many are run
     {"rope.scaling.finetuned"},
     {"tensor_data_layout"},
+    {"classifier.output_labels", "bert"},
 });
 
 // Harmless at the value that asks for what the family does anyway. A list must have that value throughout.

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "engine/encode/encoder.h"
 #include "engine/models/families.h"
 #include "engine/models/ollama_layout.h"
 #include "engine/models/unread_keys.h"
@@ -42,12 +43,16 @@ std::string mtp_tensor_of(const Model& trunk) {
 ModelFile::ModelFile(const std::filesystem::path& path)
     : files(path), architecture(files.metadata().get<std::string>("general.architecture")), weights(files) {
   refuse_ollama_layout(files, architecture);
+  if (is_encoder(files.metadata())) {
+    bad_input("{} is an encoder, which embeds or ranks texts and writes none: `moraine serve` serves it",
+              quote(files.path().native()));
+  }
   const auto* family = std::ranges::find(kFamilies, architecture, &Family::architecture);
   if (family == kFamilies.end()) {
     std::string supported;
     for (const Family& known : kFamilies) supported.append(supported.empty() ? "" : ", ").append(known.architecture);
-    bad_input("{}: the architecture {} is not supported (supported: {})", quote(files.path().native()),
-              quote(architecture), supported);
+    bad_input("{}: the architecture {} is not supported (supported: {}, bert, nomic-bert)",
+              quote(files.path().native()), quote(architecture), supported);
   }
   check_foreign_keys(files, architecture);
   const Hyperparameters keys(files.metadata(), architecture);

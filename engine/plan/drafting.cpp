@@ -147,8 +147,8 @@ void settle_drafter(const ModelOutline& model, Plan& plan) {
   const RoutedExperts::Scratch scratch =
       RoutedExperts::scratch(drafter.layers, sizes.experts, sizes.limits, plan.threads);
   const uint64_t experts = is_copy(sizes.experts.host) ? ExpertCopy::bytes_for(drafter.layers) : drafter.expert_bytes();
-  plan.host.drafter = ModelDrafter::host_bytes(drafter.shape, sizes) + scratch.host + header_bytes(drafter) +
-                      (sizes.experts.host ? experts : 0);
+  plan.host.drafter = ModelDrafter::host_bytes(drafter.shape, sizes) + scratch.host +
+                      header_bytes(drafter.shape.vocabulary) + (sizes.experts.host ? experts : 0);
   const uint64_t on_device = drafter.dense_bytes + ModelDrafter::device_bytes(drafter.shape, sizes) +
                              scratch.first_gpu + (sizes.experts.host ? 0 : experts);
   if (plan.has_gpu()) {

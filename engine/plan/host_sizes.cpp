@@ -183,10 +183,11 @@ void size_host_kv(const Terms& terms, Plan& plan, uint64_t mapped) {
   const int least = kv.host_blocks;
   const uint64_t room = free_ram(terms, plan) + least * host_block_bytes(plan);
   const int spare = host_blocks_in(plan, minus(room, mapped + 2 * headroom(plan.host.capacity)));
-  const int context = plan.format.blocks_for(kv.context);
-  int64_t blocks = std::min<int64_t>(spare / 2, wanted_blocks(plan));
+  const int context =
+      plan.format.blocks_for(std::min(kv.context, terms.machine.company.most_kv_tokens.value_or(kv.context)));
+  int64_t blocks = std::min<int64_t>(spare / 2, wanted_blocks(terms, plan));
   if (plan.has_gpu()) {
-    blocks = std::min<int64_t>({spare / 4, wanted_blocks(plan),
+    blocks = std::min<int64_t>({spare / 4, wanted_blocks(terms, plan),
                                 std::max(blocks_in(plan, kPinnedPrefixBytes), std::min(context, kv.borrowed_blocks))});
     if (terms.machine.host.is_unified) blocks = 0;
   }

@@ -19,7 +19,7 @@ Rate given_or(std::optional<double> given, Rate otherwise) {
 Machine::Gpu emulated_gpu(const Machine& machine, const Config& config) {
   return {.ordinal = Config::Gpu::kEmulated,
           .name = "emulated device",
-          .memory = emulated_size(config, machine.host.memory),
+          .memory = emulated_size(config, machine.host.memory + machine.company.taken.host),
           .link = assumed_host_bandwidth(1),
           .workspace_bytes = [](const OpLimits& limits) { return cpu::workspace_bytes(limits, 1); }};
 }
@@ -34,11 +34,12 @@ Machine::Gpu find_gpu(const Machine& machine, int ordinal) {
 }
 
 // The driver's share comes first from the memory that a limit leaves aside.
-Machine::Gpu within_limit(Machine::Gpu gpu, const Config& config) {
+Machine::Gpu within_limit(Machine::Gpu gpu, const Machine& machine, const Config& config) {
   const uint64_t limit = config.gpu.memory.resolve(gpu.memory).value_or(gpu.memory);
   const uint64_t aside = gpu.memory - std::min(gpu.memory, limit);
   gpu.memory -= aside;
   gpu.driver_reserve -= std::min(gpu.driver_reserve, aside);
+  gpu.memory -= std::min(gpu.memory, machine.company.taken.on_gpu(gpu.ordinal));
   return gpu;
 }
 
@@ -47,15 +48,22 @@ int64_t room_on(const Machine::Gpu& gpu) { return static_cast<int64_t>(gpu.memor
 
 // The order from which the planner starts. A measured PCIe rate does not count: only the cards that run layers are ever
 // measured, so the choice would change from run to run.
-auto merit(const Machine::Gpu& gpu, const Config& config) {
+auto merit(const Machine::Gpu& gpu, const Machine& machine, const Config& config) {
   const bool usable = gpu.fault.empty();
   const bool pins = gpu.pin_refusal.empty();
   const double link = gpu.link.source == Rate::Source::kGiven ? gpu.link.value : Machine::kAssumedLink;
-  return std::tuple(usable, room_on(within_limit(gpu, config)), pins, gpu.bandwidth.value, link, room_on(gpu),
+  return std::tuple(usable, room_on(within_limit(gpu, machine, config)), pins, gpu.bandwidth.value, link, room_on(gpu),
                     gpu.memory, gpu.name, -gpu.ordinal);
 }
 
 }  // namespace
+
+Machine in_company(Machine machine, const Company& company) {
+  const uint64_t ram = company.taken.host + (machine.host.is_unified ? company.taken.vram() : 0);
+  machine.host.memory -= std::min(machine.host.memory, ram);
+  machine.company = company;
+  return machine;
+}
 
 Rate assumed_host_bandwidth(int cores) { return {std::clamp(6e9 * cores, 12e9, 200e9)}; }
 
@@ -119,7 +127,7 @@ uint64_t emulated_size(const Config& config, uint64_t host_memory) {
 std::vector<int> gpu_order(const Machine& machine, const Config& config) {
   if (config.gpu.devices) return *config.gpu.devices;
   std::vector<Machine::Gpu> ranked = machine.gpus;
-  std::ranges::sort(ranked, std::greater(), [&](const Machine::Gpu& gpu) { return merit(gpu, config); });
+  std::ranges::sort(ranked, std::greater(), [&](const Machine::Gpu& gpu) { return merit(gpu, machine, config); });
   std::vector<int> ordinals(ranked.size());
   std::ranges::transform(ranked, ordinals.begin(), &Machine::Gpu::ordinal);
   return ordinals;
@@ -147,13 +155,14 @@ DeviceChoice choose_device(const Machine& machine, const Config& config) {
     if (!asked && machine.gpus.empty()) return {};
     choice.kind = DeviceKind::kCuda;
     for (const int ordinal : gpu_order(machine, config)) {
-      choice.gpus.push_back(within_limit(find_gpu(machine, ordinal), config));
+      choice.gpus.push_back(within_limit(find_gpu(machine, ordinal), machine, config));
     }
   }
   for (int place = 0; place < std::ssize(choice.gpus); ++place) {
     Machine::Gpu& gpu = choice.gpus[place];
     if (!gpu.fault.empty() && (place == 0 || asked)) throw Error(Fault::kDoesNotFit, gpu.fault);
     if (!gpu.fault.empty()) gpu.memory = 0;
+    if (choice.kind == DeviceKind::kEmulated) gpu.memory -= std::min(gpu.memory, machine.company.taken.on_gpu(place));
     const auto ceiling = machine.device_ceilings.find(choice.number(place));
     if (ceiling != machine.device_ceilings.end()) gpu.memory = std::min(gpu.memory, ceiling->second);
     gpu.link = given_or(config.gpu.link, gpu.link);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "engine/plan/company.h"
 #include "io/config/config.h"
 #include "io/config/machine_file.h"
 
@@ -67,7 +68,11 @@ struct Machine {
   // host KV tier takes.
   std::map<int, uint64_t> device_ceilings;
   uint64_t host_kv_ceiling = UINT64_MAX;
+  Company company;  // see in_company()
 };
+
+// The machine as one of several models finds it. gpu.memory limits them all together.
+Machine in_company(Machine machine, const Company& company);
 
 // A guess for a host whose memory was not measured.
 Rate assumed_host_bandwidth(int cores);

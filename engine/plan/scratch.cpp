@@ -20,6 +20,8 @@ constexpr uint64_t kProgramBytes = 32 * kMiB;
 constexpr uint64_t kThreadBytes = 512 * kKiB;  // Panels and their sums, or attention, take up to 400 KiB of stack.
 // For each token of the vocabulary: the header's strings, the tokenizer's tables and the sampler's candidates.
 constexpr uint64_t kBytesPerWord = 384;
+constexpr uint64_t kConnectionBytes = 48 * kKiB;  // a thread's stack, and a request's headers
+constexpr uint64_t kArenaBytes = 8 * kMiB;        // the ends of malloc's arenas, which it does not give back
 
 RoutedExperts::Scratch expert_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
   return RoutedExperts::scratch(model.layers_in(partition.layers), partition.experts, plan.limits, plan.threads);
@@ -69,6 +71,10 @@ uint64_t partition_host_scratch(const ModelOutline& model, const Plan& plan, con
 
 // Enough to parse any body of the greatest size, and to prepare dozens of agents' requests at once.
 uint64_t ample_request_bytes(const Plan& plan) { return std::min(128 * kMiB + kKiB * plan.kv.context, kGiB); }
+
+int planned_connections(uint64_t ram) {
+  return static_cast<int>(std::clamp<uint64_t>(ram / 64 / kConnectionBytes, 64, 1024));
+}
 
 }  // namespace
 
@@ -146,18 +152,38 @@ Plan::Budget host_budget(const ModelOutline& model, const Plan& plan) {
   return budget;
 }
 
+ClientRoom least_client_room(uint64_t ram) {
+  return {std::clamp(ram / 64, 8 * kMiB, 128 * kMiB), planned_connections(ram)};
+}
+
+uint64_t process_bytes(uint64_t ram, int threads, DeviceKind device) {
+  return kProgramBytes + kThreadBytes * threads + Uploader::kStagingBytes + kArenaBytes +
+         planned_connections(ram) * kConnectionBytes + (device == DeviceKind::kCuda ? cuda::kHostBytes : 0);
+}
+
+uint64_t footprint_on(const Machine::Gpu& gpu, uint64_t used, DeviceKind device) {
+  return used - std::min(used, gpu.driver_reserve) + (device == DeviceKind::kCuda ? cuda::kBackendBytes : 0);
+}
+
+Fit fit_of(const Plan& plan) {
+  Fit fit{.footprint = {plan.host.used() - process_bytes(plan.host.capacity, plan.threads, plan.choice.kind)},
+          .speed = plan.predicted.decode,
+          .context = plan.kv.context,
+          .has_dense_in_ram = plan.dense_in_ram() > 0,
+          .has_experts_on_disk = plan.experts_on_disk > 0};
+  for (const int place : plan.gpus_in_use()) {
+    fit.footprint.gpus[plan.choice.number(place)] =
+        footprint_on(plan.choice.gpus[place], plan.gpus[place].used(), plan.choice.kind);
+  }
+  return fit;
+}
+
 ClientRoom client_room(const Plan& plan) {
   const uint64_t ram = plan.host.capacity;
   const uint64_t one_full_context = 16 * kMiB + uint64_t{384} * plan.kv.context;
   const uint64_t affordable = std::max({ram / 64, std::min(one_full_context, ram / 8), 8 * kMiB});
   const uint64_t requests = std::min(ample_request_bytes(plan), affordable) + plan.spare_for_requests;
-
-  constexpr uint64_t kConnectionBytes = 48 * kKiB;  // a thread's stack, and a request's headers
-  constexpr uint64_t kArenaBytes = 8 * kMiB;        // the ends of malloc's arenas, which it does not give back
-  const uint64_t connections = std::clamp<uint64_t>(ram / 64 / kConnectionBytes, 64, 1024);
-  return {.request_bytes = requests,
-          .connections = static_cast<int>(connections),
-          .bytes = requests + connections * kConnectionBytes + kArenaBytes + Constrainer::kSharedBytes};
+  return {.request_bytes = requests, .connections = planned_connections(ram)};
 }
 
 void give_spare_ram_to_requests(Plan& plan) {
@@ -167,18 +193,19 @@ void give_spare_ram_to_requests(Plan& plan) {
   plan.host.scratch += bytes;
 }
 
-uint64_t header_bytes(const ModelOutline& model) { return kBytesPerWord * model.shape.vocabulary; }
+uint64_t header_bytes(int vocabulary) { return kBytesPerWord * vocabulary; }
 
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
-  uint64_t bytes = kProgramBytes + kThreadBytes * plan.threads + header_bytes(model) + Uploader::kStagingBytes +
-                   StepRunner::host_bytes(model.shape, plan.limits, plan.partitions.size()) +
-                   plan.kv.host_scratch(plan.format) + client_room(plan).bytes + tied_copy_bytes(model, plan) +
-                   Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
+  uint64_t bytes =
+      process_bytes(plan.host.capacity, plan.threads, plan.choice.kind) + header_bytes(model.shape.vocabulary) +
+      StepRunner::host_bytes(model.shape, plan.limits, plan.partitions.size()) + plan.kv.host_scratch(plan.format) +
+      client_room(plan).request_bytes + Constrainer::kSharedBytes + tied_copy_bytes(model, plan) +
+      Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
   if (plan.speculation.drafter == DrafterKind::kLookup)
     bytes += LookupDrafter::host_bytes(plan.kv.slots, plan.kv.context);
   if (plan.choice.kind == DeviceKind::kCuda) {
-    bytes += cuda::kHostBytes + cuda::kFurtherHostBytes * (plan.gpus_in_use().size() - 1) +
-             cuda::page_table_ram(pinned_bytes(model, plan));
+    bytes +=
+        cuda::kFurtherHostBytes * (plan.gpus_in_use().size() - 1) + cuda::page_table_ram(pinned_bytes(model, plan));
   }
   uint64_t caches = 0;
   for (const Plan::Partition& partition : plan.partitions) {

@@ -14,7 +14,8 @@ int blocks_in(const Plan& plan, uint64_t bytes) {
 }
 
 // A full context for every slot. A tier may hold more than that, as a prefix cache, if the context is short.
-int64_t wanted_blocks(const Plan& plan) {
+int64_t wanted_blocks(const Terms& terms, const Plan& plan) {
+  if (const std::optional<int> most = terms.machine.company.most_kv_tokens) return plan.format.blocks_for(*most);
   constexpr int kPrefixTokens = 65536;
   const int64_t running = int64_t{plan.format.blocks_for(plan.kv.context)} * plan.kv.slots;
   return std::clamp<int64_t>(running, plan.format.blocks_for(kPrefixTokens), kMostBlocks);

@@ -27,7 +27,7 @@ struct Terms {
 
 int blocks_in(const Plan& plan, uint64_t bytes);
 // The most blocks that an automatic tier in memory has a use for.
-int64_t wanted_blocks(const Plan& plan);
+int64_t wanted_blocks(const Terms& terms, const Plan& plan);
 // The host memory that the store's index takes for a block of any tier.
 uint64_t index_bytes(const Plan& plan);
 // How many more blocks the least context needs, in any tier.

@@ -148,7 +148,7 @@ bool may_lend(const Terms& terms, const Partition& partition) {
 // The most blocks of the VRAM tier that are of use, and whose index takes at most a quarter of the free RAM.
 int64_t most_vram_blocks(const Terms& terms, const Plan& plan) {
   const uint64_t indexed = host_budget(terms.model, plan).left() / 4 / index_bytes(plan);
-  return std::min(wanted_blocks(plan), static_cast<int64_t>(indexed));
+  return std::min(wanted_blocks(terms, plan), static_cast<int64_t>(indexed));
 }
 
 // How many blocks the partition could have in memory of its own, if they took all that is free.
@@ -167,7 +167,7 @@ void set_vram_blocks(Plan& plan, int64_t blocks) {
 
 void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
   const int64_t asked =
-      std::min(ceil_div<int64_t>(terms.appetite.kv_tokens, plan.format.tokens()), wanted_blocks(plan));
+      std::min(ceil_div<int64_t>(terms.appetite.kv_tokens, plan.format.tokens()), wanted_blocks(terms, plan));
   set_vram_blocks(plan,
                   terms.vram_kv ? plan.kv.vram_blocks : std::max({asked, least_blocks, int64_t{plan.kv.vram_blocks}}));
 

@@ -21,6 +21,7 @@ Sequence::Sequence(GenerationRequest request, GenerationSink sink, const Tokeniz
       filter_(std::move(request.filter)),
       pooling_(request.embeds ? std::optional(pooling) : std::nullopt),
       scored_(request.scores_prompt ? 1 : prompt_tokens_),
+      watch_logits_(std::move(request.watch_logits)),
       client_(request.client),
       cache_scope_(std::move(request.cache_scope)),
       tokenizer_(tokenizer),
@@ -114,6 +115,7 @@ void Sequence::score(const Chunk& chunk, int first_row, StepRunner& runner) {
   const int end = std::min(prompt_tokens_, chunk.first_position + static_cast<int>(chunk.tokens.size()) + 1);
   const int skipped = scored_ - 1 - chunk.first_position;
   runner.each_row_of_logits(first_row + skipped, end - scored_, [&](std::span<const float> logits) {
+    if (watch_logits_) watch_logits_(logits);
     const Logprobs logprobs(logits);
     sink_(
         {.token = logprobs.of(tokens_[scored_++]), .top = logprobs.top(top_logprobs_.value_or(0)), .of_prompt = true});

@@ -115,6 +115,7 @@ class Sequence {
   std::vector<float> embedding_;
   int pooled_ = 0;  // tokens that embedding_ has taken in; some may be computed twice
   int scored_;      // the prompt's tokens before this position need no score, or have one
+  std::function<void(std::span<const float>)> watch_logits_;
   uint64_t client_;
   std::string cache_scope_;
   bool may_yield_ = true;

@@ -1,6 +1,5 @@
 #include "engine/schedule/step_loop.h"
 
-#include <future>
 #include <numeric>
 
 #include "core/check.h"
@@ -9,26 +8,12 @@
 #include "cpu/threads/mailbox_server.h"
 
 namespace moraine {
-namespace {
 
-// An error in a kernel is sticky: the driver fails every later call, and only a new process gets a working context.
-// Any other failure is thrown once.
-std::optional<std::string> sticky_error(Backend& device) {
-  if (!first_failure({[&] { device.synchronize(); }})) return std::nullopt;
-  try {
-    device.synchronize();
-    return std::nullopt;
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-}
-
-}  // namespace
-
-StepLoop::StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Speculator* speculator,
-                   Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits, int queue_limit,
-                   PromptCost prompt_cost)
-    : runner_(runner),
+StepLoop::StepLoop(StepThread& thread, StepRunner& runner, std::vector<Backend*> devices, KvStore& kv,
+                   Speculator* speculator, Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits,
+                   int queue_limit, PromptCost prompt_cost)
+    : thread_(thread),
+      runner_(runner),
       devices_(std::move(devices)),
       kv_(kv),
       speculator_(speculator),
@@ -40,7 +25,7 @@ StepLoop::StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& k
       roster_(kv, limits, [speculator](int slot) {
         if (speculator != nullptr) speculator->forget(slot);
       }) {
-  thread_ = std::thread([this] { work(); });
+  thread_.run_between_steps([this] { thread_.add(*this); });
 }
 
 StepLoop::~StepLoop() {
@@ -48,8 +33,10 @@ StepLoop::~StepLoop() {
     const std::lock_guard lock(mutex_);
     closing_ = true;
   }
-  wake_.notify_one();
-  thread_.join();
+  thread_.run_between_steps([this] {
+    thread_.remove(*this);
+    while (has_work()) take_turn(/*was_away=*/true);
+  });
 }
 
 void StepLoop::submit(std::unique_ptr<Sequence> sequence) {
@@ -59,7 +46,7 @@ void StepLoop::submit(std::unique_ptr<Sequence> sequence) {
     arrivals_.push_back(std::move(sequence));
     ++counts_.queued;
   }
-  wake_.notify_one();
+  thread_.wake();
 }
 
 StepLoop::Counts StepLoop::counts() const {
@@ -70,17 +57,6 @@ StepLoop::Counts StepLoop::counts() const {
 void StepLoop::on_device_lost(std::function<void()> listener) {
   const std::lock_guard lock(mutex_);
   lost_listener_ = std::move(listener);
-}
-
-void StepLoop::run_between_steps(const std::function<void()>& task) {
-  const auto job = std::make_shared<std::packaged_task<void()>>(task);
-  std::future<void> done = job->get_future();
-  {
-    const std::lock_guard lock(mutex_);
-    tasks_.emplace_back([job] { (*job)(); });
-  }
-  wake_.notify_one();
-  done.get();
 }
 
 void StepLoop::after_each_turn(std::function<void()> hook) {
@@ -97,29 +73,34 @@ void StepLoop::check_invariants() const {
   MORAINE_CHECK(known <= limits_.slots + queue_limit_, "{} requests were let in", known);
 }
 
-void StepLoop::work() {
-  for (bool open = true; open || kv_.busy();) {
-    open = take_arrivals();
-    for (const auto& sequence : roster_.sequences()) {
-      if (!open || *sequence->cancel_flag()) sequence->finish(FinishReason::kCancelled);
-    }
-    if (lost_) fail_all();
-    drop_finished();
-    turn_ = {.serves = !roster_.sequences().empty()};
-    try {
-      step();
-    } catch (const std::exception& error) {
-      recover(error);
-    }
-    end_round();
-    recorder_.on_host(Activity::kDeliver, Span::kNoLayer, [&] {
-      drop_finished();
-      publish_counts();
-    });
-    for (const Tier tier : kTiers) turn_.blocks[tier] = kv_.used(tier);
-    profiler_.end_turn(turn_);
-    if (after_turn_) after_turn_();
+bool StepLoop::has_work() {
+  if (!roster_.sequences().empty() || kv_.busy()) return true;
+  const std::lock_guard lock(mutex_);
+  return !arrivals_.empty();
+}
+
+void StepLoop::take_turn(bool was_away) {
+  if (was_away || roster_.sequences().empty()) profiler_.skip();
+  const bool open = take_arrivals();
+  for (const auto& sequence : roster_.sequences()) {
+    if (!open || *sequence->cancel_flag()) sequence->finish(FinishReason::kCancelled);
   }
+  if (lost_) fail_all();
+  drop_finished();
+  turn_ = {.serves = !roster_.sequences().empty()};
+  try {
+    step();
+  } catch (const std::exception& error) {
+    recover(error);
+  }
+  end_round();
+  recorder_.on_host(Activity::kDeliver, Span::kNoLayer, [&] {
+    drop_finished();
+    publish_counts();
+  });
+  for (const Tier tier : kTiers) turn_.blocks[tier] = kv_.used(tier);
+  profiler_.end_turn(turn_);
+  if (after_turn_) after_turn_();
 }
 
 // Checks the devices after a failure. If one is lost, this fails every request and returns false.
@@ -168,19 +149,10 @@ void StepLoop::fail_all() {
 
 // Returns false once the loop is closing.
 bool StepLoop::take_arrivals() {
-  std::unique_lock lock(mutex_);
-  wake_.wait(lock, [&] {
-    return closing_ || !roster_.sequences().empty() || !arrivals_.empty() || !tasks_.empty() || kv_.busy();
-  });
-  const bool rested = roster_.sequences().empty() || !tasks_.empty();
+  const std::lock_guard lock(mutex_);
   for (std::unique_ptr<Sequence>& arrival : arrivals_) roster_.add(std::move(arrival));
   arrivals_.clear();
-  const auto tasks = std::exchange(tasks_, {});
-  const bool open = !closing_;
-  lock.unlock();
-  for (const auto& task : tasks) task();
-  if (rested) profiler_.skip();
-  return open;
+  return !closing_;
 }
 
 void StepLoop::step() {
@@ -224,7 +196,7 @@ void StepLoop::step() {
   publish_counts();
   // With nothing to run, the loop waits for a mask or a copy, and then looks for arrivals.
   if (chunks.empty() && unmasked != nullptr) unmasked->wait_for_mask(Clock::now() + std::chrono::milliseconds(1));
-  if (chunks.empty() && unmasked == nullptr) kv_.pump(true);
+  if (chunks.empty() && unmasked == nullptr) kv_.pump(!thread_.has_other_work(*this));
   recorder_.add({Activity::kSchedule, false, Span::kNoLayer, profiler_.turn_begin(), host_time()});
   if (!chunks.empty()) run(stepping, chunks, slice);
 }
@@ -243,9 +215,9 @@ SliceRequest StepLoop::next_slice(std::span<Sequence* const> running, bool other
 
 bool StepLoop::is_needed() {
   const auto is_cancelled = [](const auto& sequence) { return sequence->cancel_flag()->load(); };
-  if (std::ranges::any_of(roster_.sequences(), is_cancelled)) return true;
+  if (std::ranges::any_of(roster_.sequences(), is_cancelled) || thread_.is_wanted(*this)) return true;
   const std::lock_guard lock(mutex_);
-  return closing_ || !arrivals_.empty() || !tasks_.empty();
+  return closing_ || !arrivals_.empty();
 }
 
 // A sequence whose grammar mask is still being computed sits this step out, unless the mask comes within a quarter of a
@@ -295,13 +267,17 @@ std::optional<std::vector<int>> StepLoop::prepare(const Roster::Running& running
   return wanted;
 }
 
-// How many of the tokens that each sequence has ready the next step takes. The first rule that applies decides:
+// How many of the tokens that each sequence has ready the next step takes. While another model waits, that is few.
+// The first rule that applies decides:
 //
 //   1. A suspect steps alone, so that a second failure is known to be its own.
 //   2. A sequence that spills steps alone, when Turns says that its turn has come.
 //   3. If Pacer calls for a light step, the light sequences share the rows.
 //   4. All the remaining sequences share the rows.
 std::vector<int> StepLoop::grant(std::span<Sequence* const> running, std::vector<int> wanted) {
+  if (thread_.has_other_work(*this)) {
+    for (int& tokens : wanted) tokens = std::min(tokens, limits_.busy_rows);
+  }
   for (size_t i = 0; i < running.size(); ++i) {
     if (!running[i]->is_suspect() || wanted[i] == 0) continue;
     std::vector<int> alone(running.size());

@@ -1,20 +1,19 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
-#include <thread>
 
 #include "engine/profile/profiler.h"
 #include "engine/schedule/pacer.h"
 #include "engine/schedule/prefill_meter.h"
 #include "engine/schedule/prompt_pass.h"
 #include "engine/schedule/roster.h"
+#include "engine/schedule/step_thread.h"
 #include "engine/speculate/speculator.h"
 
 namespace moraine {
 
-// Continuous batching, and the *step thread*, which alone touches the KV store, the expert cache and the primary
-// device. Other threads submit requests and read counts. With nothing to do, the thread sleeps.
+// Continuous batching for one model. It runs on the StepThread, which alone touches the KV store, the expert cache and
+// the primary device. Other threads submit requests and read counts.
 //
 // A *step* is one forward pass over some tokens of some sequences: one token of each that decodes, and chunks of the
 // prompts that are in prefill. Each *turn* of the loop runs at most one:
@@ -32,7 +31,7 @@ namespace moraine {
 //
 // A failure ends only the request that it belongs to. When a step of several sequences fails, each becomes a *suspect*
 // and is tried again in a step of its own.
-class StepLoop {
+class StepLoop final : private StepThread::Lane {
  public:
   struct Counts {
     int running = 0;
@@ -48,8 +47,9 @@ class StepLoop {
 
   // `devices` are all the back ends that steps use. After a failure, each is checked for a sticky error.
   // `speculator` is null if speculation is off.
-  StepLoop(StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Speculator* speculator, Recorder& recorder,
-           Profiler& profiler, const ScheduleLimits& limits, int queue_limit, PromptCost prompt_cost);
+  StepLoop(StepThread& thread, StepRunner& runner, std::vector<Backend*> devices, KvStore& kv, Speculator* speculator,
+           Recorder& recorder, Profiler& profiler, const ScheduleLimits& limits, int queue_limit,
+           PromptCost prompt_cost);
   // Cancels what is left, and finishes writing the disk tier.
   ~StepLoop();
 
@@ -60,8 +60,7 @@ class StepLoop {
   // See Engine.
   void on_device_lost(std::function<void()> listener);
 
-  // Runs `task` on the step thread, between steps, and waits for it. Throws what it throws.
-  void run_between_steps(const std::function<void()>& task);
+  void run_between_steps(const std::function<void()>& task) { thread_.run_between_steps(task); }
   // From now on `hook` runs on the step thread after each turn. It must not throw.
   void after_each_turn(std::function<void()> hook);
 
@@ -69,7 +68,8 @@ class StepLoop {
   void check_invariants() const;
 
  private:
-  void work();
+  bool has_work() override;
+  void take_turn(bool was_away) override;
   bool take_arrivals();
   void step();
   Sequence* hold_back_unmasked(std::span<Sequence* const> running, std::span<int> wanted);
@@ -94,6 +94,7 @@ class StepLoop {
   void drop_finished();
   void publish_counts();
 
+  StepThread& thread_;
   StepRunner& runner_;
   const std::vector<Backend*> devices_;
   KvStore& kv_;
@@ -115,14 +116,10 @@ class StepLoop {
   std::function<void()> after_turn_;
 
   mutable std::mutex mutex_;  // guards the rest
-  std::condition_variable wake_;
   std::vector<std::unique_ptr<Sequence>> arrivals_;
-  std::vector<std::function<void()>> tasks_;
   Counts counts_;
   std::function<void()> lost_listener_;
   bool closing_ = false;
-
-  std::thread thread_;
 };
 
 }  // namespace moraine

@@ -16,11 +16,7 @@ void include(SelfTestScope& scope, const ModelFile& model) {
   scope.recurrence |= shape.state.floats > 0;
   scope.selection |= shape.selecting.count > 0;
   scope.hyper_connections |= shape.streams > 0;
-  for (const Gguf& shard : model.files.shards()) {
-    for (const GgufTensor& tensor : shard.tensors) {
-      if (tensor.type) scope.weight_types.insert(*tensor.type);
-    }
-  }
+  scope.weight_types.merge(weight_types_of(model.files));
   if (scope.head_products) scope.weight_types.insert(DType::kF16);  // Weights::transposed() makes such matrices.
   for (const std::vector<KvShape>* shapes : {&shape.kv, &shape.state.windows}) {
     for (const KvShape& kv : *shapes) {
@@ -34,6 +30,16 @@ void include(SelfTestScope& scope, const ModelFile& model) {
 }
 
 }  // namespace
+
+std::set<DType> weight_types_of(const ModelFiles& files) {
+  std::set<DType> types;
+  for (const Gguf& shard : files.shards()) {
+    for (const GgufTensor& tensor : shard.tensors) {
+      if (tensor.type) types.insert(*tensor.type);
+    }
+  }
+  return types;
+}
 
 SelfTestScope scope_of(const ModelFile& model, const Config& config, const ModelFile* drafter) {
   SelfTestScope scope{.kv_type = kv_type_for(model.model->shape(), config)};

@@ -10,6 +10,7 @@
 namespace moraine {
 
 struct ModelFile;
+class ModelFiles;
 
 // Which kernels a GPU has to get right: those that one model uses, so that a fault in another does not stop it.
 struct SelfTestScope {
@@ -23,6 +24,7 @@ struct SelfTestScope {
   bool hyper_connections = false;
 };
 
+std::set<DType> weight_types_of(const ModelFiles& files);
 SelfTestScope scope_of(const ModelFile& model, const Config& config, const ModelFile* drafter = nullptr);
 
 // For when there is no model: every type and every op.

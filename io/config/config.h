@@ -106,6 +106,15 @@ struct Config {
 
   SamplingSettings sampling;
 
+  // A section [models.KEY].
+  struct Further {
+    std::string key;
+    Model model;
+    SamplingSettings sampling;
+    bool operator==(const Further&) const = default;
+  };
+  std::vector<Further> models;  // in the order in which they were given
+
   bool operator==(const Config&) const = default;
 };
 

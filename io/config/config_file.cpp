@@ -1,5 +1,7 @@
 #include "io/config/config_file.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <sstream>
 
@@ -32,16 +34,21 @@ struct Entry {
   const toml::node* value;
 };
 
+constexpr std::string_view kFurther = "models.";
+
+// Only further models have tables within tables.
+void add_entries(const std::string& name, const toml::node& node, bool descends, std::vector<Entry>& entries) {
+  const toml::table* table = node.as_table();
+  if (!descends || !table || table->empty()) return entries.push_back({name, &node});
+  for (const auto& [key, value] : *table) {
+    const std::string inner = fmt::format("{}.{}", name, key.str());
+    add_entries(inner, value, inner.starts_with(kFurther), entries);
+  }
+}
+
 std::vector<Entry> entries_in_file_order(const toml::table& root) {
   std::vector<Entry> entries;
-  for (const auto& [section, node] : root) {
-    const toml::table* table = node.as_table();
-    if (!table || table->empty()) {
-      entries.push_back({std::string(section), &node});
-      continue;
-    }
-    for (const auto& [key, value] : *table) entries.push_back({fmt::format("{}.{}", section.str(), key.str()), &value});
-  }
+  for (const auto& [section, node] : root) add_entries(std::string(section), node, true, entries);
   std::ranges::sort(entries, {}, [](const Entry& entry) {
     const toml::source_position start = entry.value->source().begin;
     return std::pair(start.line, start.column);
@@ -86,31 +93,82 @@ class Loader {
     for (const auto& [name, value] : entries_in_file_order(root)) {
       if (value->is_table() && is_section(name)) continue;
       const std::string where = fmt::format("{} line {}", quote(file.native()), value->source().begin.line);
-      const ConfigKey& key = find(name, where);
-      if (!key.field.store(*value, file.parent_path())) refuse(key, *value, where);
+      if (value->is_table() && name.starts_with(kFurther)) {
+        if (!name.ends_with(".sampling")) further(name.substr(kFurther.size()), where);
+        continue;
+      }
+      with_key(name, where, [&, &given = *value](const ConfigKey& key) {
+        if (!key.field.store(given, file.parent_path())) refuse(key, given, where);
+      });
     }
   }
 
   void set(std::string_view setting) {
     const size_t equals = setting.find('=');
     if (equals == std::string_view::npos) bad_input("--set {}: expected KEY=VALUE", quote(setting));
-    const ConfigKey& key = find(std::string(ascii::trim(setting.substr(0, equals))), "--set");
-    const toml::array values = readings(ascii::trim(setting.substr(equals + 1)), key.secret);
-    if (std::none_of(values.begin(), values.end(),
-                     [&](const toml::node& value) { return key.field.store(value, {}); })) {
-      refuse(key, values.front(), "--set");
-    }
+    with_key(std::string(ascii::trim(setting.substr(0, equals))), "--set", [&](const ConfigKey& key) {
+      const toml::array values = readings(ascii::trim(setting.substr(equals + 1)), key.secret);
+      if (std::none_of(values.begin(), values.end(),
+                       [&](const toml::node& value) { return key.field.store(value, {}); })) {
+        refuse(key, values.front(), "--set");
+      }
+    });
   }
 
   const Config& result() const { return config_; }
 
  private:
   bool is_section(const std::string& name) const {
-    return std::ranges::any_of(keys_, [&](const ConfigKey& key) { return key.name.starts_with(name + "."); });
+    return name + "." == kFurther ||
+           std::ranges::any_of(keys_, [&](const ConfigKey& key) { return key.name.starts_with(name + "."); });
+  }
+
+  Config::Further& further(const std::string& key, std::string_view where) {
+    Config check;
+    if (!find_in(config_keys(check), "model.name")->field.store(toml::value(key), {}) || !check.model.name) {
+      bad_input("{}: {} is no name for a model; expected 1 to 256 bytes on one line", where, quote(key));
+    }
+    const auto found = std::ranges::find(config_.models, key, &Config::Further::key);
+    return found != config_.models.end() ? *found : config_.models.emplace_back(Config::Further{key});
+  }
+
+  // A further model's keys are "models.NAME.KEY" and "models.NAME.sampling.KEY", where NAME may have dots of its own.
+  void with_key(const std::string& name, std::string_view where, const std::function<void(const ConfigKey&)>& store) {
+    if (!name.starts_with(kFurther)) return store(find(name, where));
+    constexpr std::string_view kSampling = ".sampling";
+    const size_t dot = name.rfind('.');
+    if (dot < kFurther.size())
+      bad_input("{}: {} names no key; expected a key such as {}.path", where, quote(name), name);
+    std::string model = name.substr(kFurther.size(), dot - kFurther.size());
+    const bool samples = model.ends_with(kSampling);
+    if (samples) model.resize(model.size() - kSampling.size());
+
+    Config::Further& target = further(model, where);
+    Config own{.model = target.model, .sampling = target.sampling};
+    std::vector<ConfigKey> keys = config_keys(own);
+    const std::string_view section = samples ? "sampling." : "model.";
+    std::erase_if(keys, [&](const ConfigKey& key) { return !key.name.starts_with(section); });
+    const ConfigKey* key = find_in(keys, std::string(section) + name.substr(dot + 1));
+    if (key == nullptr) {
+      std::vector<std::string_view> words(keys.size());
+      std::ranges::transform(keys, words.begin(),
+                             [&](const ConfigKey& each) { return each.name.substr(section.size()); });
+      bad_input("{}: unknown key {}; that section takes {}", where, quote(name), fmt::join(words, ", "));
+    }
+    ConfigKey renamed = *key;
+    renamed.name = name;
+    store(renamed);
+    target.model = own.model;
+    target.sampling = own.sampling;
+  }
+
+  static const ConfigKey* find_in(const std::vector<ConfigKey>& keys, std::string_view name) {
+    const auto found = std::ranges::find(keys, name, &ConfigKey::name);
+    return found == keys.end() ? nullptr : &*found;
   }
 
   const ConfigKey& find(const std::string& name, std::string_view where) const {
-    if (const auto found = std::ranges::find(keys_, name, &ConfigKey::name); found != keys_.end()) return *found;
+    if (const ConfigKey* key = find_in(keys_, name)) return *key;
     const std::string lower = ascii::lower(name);
     const auto nearest =
         std::ranges::min_element(keys_, {}, [&](const ConfigKey& key) { return unlikeness(lower, key.name); });
@@ -138,6 +196,10 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   Loader loader;
   if (!file.empty()) loader.read(file);
   for (const std::string& setting : settings) loader.set(setting);
+  for (const Config::Further& further : loader.result().models) {
+    if (further.model.path.empty())
+      bad_input("the model {} has no path: set models.{}.path", quote(further.key), further.key);
+  }
   return loader.result();
 }
 
@@ -164,7 +226,12 @@ std::string default_config_text() {
     text += fmt::format("# {}\n{} = {}\n", key.help, key.name.substr(dot + 1),
                         key.fallback_is_toml ? key.fallback : to_toml(toml::value(key.fallback)));
   }
-  return text;
+  return text + R"(
+# Any number of further models, which `moraine serve` serves under these names. Each takes the keys of [model].
+# [models.nomic-embed-text]
+# path = "nomic-embed-text-v1.5.Q8_0.gguf"
+# [models.small.sampling] takes the keys of [sampling], for a model named "small".
+)";
 }
 
 std::vector<KeyOutline> key_outlines() {

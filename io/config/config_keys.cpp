@@ -204,7 +204,7 @@ ConfigField path(fs::path& target) {
 
 std::vector<ConfigKey> config_keys(Config& config) {
   constexpr int kLongestContext = 1 << 30;
-  auto& [model, gpu, cpu, experts, kv, speculation, server, sampling] = config;
+  auto& [model, gpu, cpu, experts, kv, speculation, server, sampling, models] = config;
   std::vector<ConfigKey> keys = {
       {"model.path", "",
        "A GGUF file or any of its shards, a folder with one model, hf:ORG/REPO[:QUANT] or ollama:NAME.",

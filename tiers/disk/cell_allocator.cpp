@@ -15,8 +15,13 @@ CellAllocator::CellAllocator(const DiskStore::Options& options, const Geometry& 
     : path_(options.folder),
       header_{options.root, geometry, options.model_name},
       automatic_(options.automatic),
+      shared_(options.shared ? options.shared : std::make_shared<SharedFolder>()),
       room_(options.capacity - std::min(options.capacity, Folder::kOverhead)),
       most_cells_(geometry.cells_in(room_)) {
+  const std::lock_guard lock(shared_->mutex);
+  if (shared_->open.contains(header_.id())) {
+    fail(Fault::kInternal, "this model's KV in {} is in use under another of its names", quote(path_.native()));
+  }
   take_folder();
   const bool has_index{folder_->open(file_name(header_.id(), Part::kIndex), O_RDWR)};
   const bool has_blocks{folder_->open(file_name(header_.id(), Part::kBlocks), O_RDWR)};
@@ -31,11 +36,16 @@ CellAllocator::CellAllocator(const DiskStore::Options& options, const Geometry& 
     folder_->remove(header_.id());
   }
   if (automatic_) room_ = std::max(room_, geometry.footprint(cells()) + other_models_->bytes());
-  other_models_->shrink_to(room_ - geometry.footprint(cells()));
+  other_models_->shrink_to(room() - std::min(room(), geometry.footprint(cells())));
   announce();
+  count_own_files();
+  changes_seen_ = ++shared_->changes;
 }
 
 CellAllocator::~CellAllocator() {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->open.erase(header_.id());
+  ++shared_->changes;
   while (!taken_.empty() && !taken_.back()) taken_.pop_back();
   if (block_file_ && cells() < block_file_->cells()) block_file_->resize(cells());
 }
@@ -44,16 +54,36 @@ void CellAllocator::take_folder() {
   Folder::create(path_);
   Folder folder(path_);
   folder.require_writable();
-  folder.lock();
+  if (!shared_->locked || !shared_->locked->is_in_place()) {
+    Folder locked(path_);
+    locked.lock();
+    shared_->locked.emplace(std::move(locked));
+  }
   other_models_.reset();
   folder_.emplace(std::move(folder));
   try {
-    other_models_.emplace(*folder_, header_.id(), automatic_);
+    list_other_models();
   } catch (const Error&) {
     folder_.reset();
     throw;
   }
 }
+
+void CellAllocator::list_other_models() {
+  const auto is_open = [this](const BlockKey& id) { return id == header_.id() || shared_->open.contains(id); };
+  other_models_.emplace(*folder_, is_open, automatic_);
+  changes_seen_ = shared_->changes;
+}
+
+// For this model's files and those of the models that are not open. An automatic capacity is each open store's own.
+uint64_t CellAllocator::room() const {
+  if (automatic_) return room_;
+  uint64_t room = room_ * shared_->parts;
+  for (const auto& [id, bytes] : shared_->open) room -= id == header_.id() ? 0 : std::min(room, bytes);
+  return room;
+}
+
+void CellAllocator::count_own_files() { shared_->open[header_.id()] = header_.geometry.footprint(cells()); }
 
 // Raises an automatic cap by this model's reserved cells, and at least to the cells that its files already hold.
 void CellAllocator::add_reserve(int most_cells) {
@@ -129,7 +159,7 @@ void CellAllocator::abandon() {
 // The folder may have gone since it was last written, or have lost some of its files.
 void CellAllocator::start_block_file() {
   if (folder_ && folder_->is_in_place()) {
-    other_models_.emplace(*folder_, header_.id(), automatic_);
+    list_other_models();
   } else {
     // Finding the folder locked takes a while, and every write would try.
     if (Clock::now() < next_attempt_) throw Error(Fault::kInternal, "the folder is gone");
@@ -139,7 +169,7 @@ void CellAllocator::start_block_file() {
     log::warning("the KV folder {} was removed while in use, and has been made again", quote(path_.native()));
   }
   folder_->remove(header_.id());
-  other_models_->shrink_to(room_ - header_.geometry.footprint(1));
+  other_models_->shrink_to(room() - header_.geometry.footprint(1));
   open_block_file();
 }
 
@@ -162,18 +192,23 @@ void CellAllocator::release(int cell) {
 void CellAllocator::grow(int expected) {
   constexpr uint64_t kLongestStride = 64 * kMiB;
   const Geometry& geometry = header_.geometry;
-  if (!block_file_) start_block_file();
+  const std::lock_guard lock(shared_->mutex);
   const int old_count = cells();
-  other_models_->shrink_to(room_ - geometry.footprint(old_count + 1));
+  if (room() < geometry.footprint(old_count + 1))
+    throw Error(Fault::kInternal, "other loaded models have filled kv.disk");
+  if (!block_file_) start_block_file();
+  if (changes_seen_ != shared_->changes) list_other_models();
+  other_models_->shrink_to(room() - geometry.footprint(old_count + 1));
 
   const int ahead = std::min(old_count / 8, static_cast<int>(kLongestStride / geometry.block_bytes()));
-  const int most = std::min(most_cells_, geometry.cells_in(room_ - other_models_->bytes()));
+  const int most = std::min(most_cells_, geometry.cells_in(room() - other_models_->bytes()));
   int count = std::min(old_count + std::max({1, expected, ahead}), most);
   if (block_file_->resize(count) != 0) {
     count = old_count + 1;
     if (const int error = block_file_->resize(count)) throw Error(Fault::kInternal, system_message(error));
   }
   taken_.resize(count);
+  count_own_files();
   for (int cell = old_count; cell < count; ++cell) empty_.push(cell);
 }
 

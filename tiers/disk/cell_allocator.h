@@ -40,6 +40,9 @@ class CellAllocator {
  private:
   int cells() const { return static_cast<int>(taken_.size()); }
   void take_folder();
+  void list_other_models();
+  uint64_t room() const;
+  void count_own_files();
   void add_reserve(int most_cells);
   void load(const std::function<void(int, Entry)>& found);
   void open_block_file();
@@ -50,6 +53,8 @@ class CellAllocator {
   const std::filesystem::path path_;
   const Header header_;
   const bool automatic_;
+  const std::shared_ptr<SharedFolder> shared_;
+  uint64_t changes_seen_ = 0;  // see SharedFolder::changes
   std::optional<Folder> folder_;
   std::optional<OtherModels> other_models_;
   uint64_t room_;  // bytes for this model's files, and for what counts of the other models'

@@ -10,6 +10,7 @@
 
 #include "io/async/async_io.h"
 #include "tiers/disk/block_record.h"
+#include "tiers/disk/shared_folder.h"
 #include "tiers/format/block_format.h"
 
 namespace moraine {
@@ -38,6 +39,8 @@ class DiskStore {
     // than that.
     bool automatic = false;
     int most_slots = INT_MAX;
+    // For the stores of several models that one process has open in the same folder.
+    std::shared_ptr<disk::SharedFolder> shared;
   };
   struct Stored {
     int slot;

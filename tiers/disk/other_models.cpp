@@ -16,11 +16,12 @@ std::string name_of(const BlockKey& id, const std::optional<Header>& header) {
 
 }  // namespace
 
-OtherModels::OtherModels(const Folder& folder, const BlockKey& own_id, bool automatic) : folder_(folder) {
+OtherModels::OtherModels(const Folder& folder, const std::function<bool(const BlockKey&)>& is_open, bool automatic)
+    : folder_(folder) {
   for (const BlockKey& id : folder.models()) {
     if (folder.is_off_limits(id)) continue;
     Model model{.id = id, .header = read_header(folder, id)};
-    if (id == own_id) continue;
+    if (is_open(id)) continue;
     if (automatic && model.header)
       model.reserved = BlockFile(folder, *model.header, BlockFile::Access::kRead).reserved_cells();
     model.bytes = counted_bytes(model);

@@ -11,8 +11,9 @@ namespace moraine::disk {
 class OtherModels {
  public:
   // Reads every header, so a file of an unknown version is refused before anything is changed.
-  // Under an `automatic` cap, their reserved cells are neither counted nor given up.
-  OtherModels(const Folder& folder, const BlockKey& own_id, bool automatic);
+  // The files of an open store are left to it. Under an `automatic` cap, their reserved cells are neither counted nor
+  // given up.
+  OtherModels(const Folder& folder, const std::function<bool(const BlockKey&)>& is_open, bool automatic);
   OtherModels(const OtherModels&) = delete;
   OtherModels& operator=(const OtherModels&) = delete;
   ~OtherModels();
