@@ -10,7 +10,7 @@ import tomllib
 
 import pytest
 
-from harness import ROOT, TIMEOUT
+from harness import MODELS, ROOT, TIMEOUT
 
 SCRIPTS = ROOT / "deploy" / "completion"
 SHELLS = {
@@ -31,6 +31,8 @@ CASES = {
     "plan --set=experts.mo\tp\t": ["plan", "--set=experts.mode=pinned"],
     "plan --set model.path=my\t": ["plan", "--set", "model.path=my model.gguf"],
     "doctor --config=my\t": ["doctor", "--config=my model.gguf"],
+    "run org/\t": ["run", "org/m:Q4_0"],
+    "remove x org/m:Q\t": ["remove", "x", "org/m:Q4_0"],
     "profile --output r\tX": ["profile", "--output", "reports/X"],
 }
 
@@ -61,6 +63,9 @@ def test_tab_completes(moraine_binary, tmp_path, shell):
     if not shutil.which(shell):
         pytest.skip(f"{shell} is not installed")
     (tmp_path / "my model.gguf").touch()
+    snapshot = tmp_path / ".cache/huggingface/hub/models--org--m/snapshots/0"
+    snapshot.mkdir(parents=True)
+    (snapshot / "m-Q4_0.gguf").symlink_to(MODELS / "llama.gguf")
     (tmp_path / "readme").touch()
     (tmp_path / "reports").mkdir()
     # Ctrl-A goes to the start of the line, where a command is put that writes down its words.
