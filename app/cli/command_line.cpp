@@ -94,21 +94,28 @@ void add_run(CLI::App& app) {
   add_optional(parser, "PROMPT", options.prompt, "Follows any piped input. With neither, a terminal starts a chat")
       ->type_name("");
   CLI::Option* system = parser.add_option("--system", options.system, "A system message");
-  parser.add_flag("--raw", options.raw, "Continue the prompt as plain text, with no chat template")->excludes(system);
+  CLI::Option* url =
+      add_optional(parser, "--url", options.url, "Use this running server; MODEL is then a name that it serves")
+          ->type_name("URL");
+  parser.add_flag("--raw", options.raw, "Continue the prompt as plain text, with no chat template")
+      ->excludes(system)
+      ->excludes(url);
+  parser.add_option("--history", options.history_file, "Keep the chat's lines in this private file, for Up and Ctrl-R")
+      ->type_name("FILE");
   parser.add_option("--think", options.think, "Switches reasoning on or off, or sets its effort")
-      ->check(CLI::IsMember({"on", "off", "low", "medium", "high", "max"}));
+      ->check(CLI::IsMember(std::vector<std::string>(kThinkWords.begin(), kThinkWords.end())));
   add_number<int>(parser, "--max-tokens", sampling.max_tokens, kCounts,
                   "The longest reply (default: until the context is full)");
-  add_number<float>(parser, "--temperature", sampling.temperature, kTemperatureRange, "0 is greedy");
+  add_number<double>(parser, "--temperature", sampling.temperature, kTemperatureRange, "0 is greedy");
   add_number<int>(parser, "--top-k", sampling.top_k, kCounts, "Keep this many tokens; 0 keeps all");
-  add_number<float>(parser, "--top-p", sampling.top_p, kProbabilityRange, "Keep tokens up to this total probability");
-  add_number<float>(parser, "--min-p", sampling.min_p, kProbabilityRange, "Keep tokens this likely, beside the best");
-  add_number<float>(parser, "--repeat-penalty", sampling.repeat_penalty, kRepeatPenaltyRange,
-                    "Above 1, discourages recent tokens");
-  add_number<float>(parser, "--frequency-penalty", sampling.frequency_penalty, kPenaltyRange,
-                    "Subtracted for each use of a token");
-  add_number<float>(parser, "--presence-penalty", sampling.presence_penalty, kPenaltyRange,
-                    "Subtracted once a token is used");
+  add_number<double>(parser, "--top-p", sampling.top_p, kProbabilityRange, "Keep tokens up to this total probability");
+  add_number<double>(parser, "--min-p", sampling.min_p, kProbabilityRange, "Keep tokens this likely, beside the best");
+  add_number<double>(parser, "--repeat-penalty", sampling.repeat_penalty, kRepeatPenaltyRange,
+                     "Above 1, discourages recent tokens");
+  add_number<double>(parser, "--frequency-penalty", sampling.frequency_penalty, kPenaltyRange,
+                     "Subtracted for each use of a token");
+  add_number<double>(parser, "--presence-penalty", sampling.presence_penalty, kPenaltyRange,
+                     "Subtracted once a token is used");
   add_number<uint64_t>(parser, "--seed", options.generation.sampling.seed, {0, 0x1p64}, "Makes the reply repeatable");
   parser.add_option("--stop", options.generation.stop, "Ends the reply before this text; repeatable")
       ->allow_extra_args(false);
@@ -173,6 +180,19 @@ void add_remove(CLI::App& app) {
   parser.add_option("MODELS", options.models, "Names as `moraine list` shows them")->type_name("")->required();
 }
 
+void add_ps_and_stop(CLI::App& app) {
+  const auto add_url = [](CLI::App& parser, std::string& url) {
+    parser.add_option("--url", url, "The server (default: that of server.host and server.port)")->type_name("URL");
+  };
+  auto ps = add_command<PsOptions>(app, "ps", "Show the models that a running server has loaded", ps_command);
+  add_url(ps.parser, ps.options.url);
+  ps.parser.add_flag("--json", ps.options.json, "Print one JSON object");
+
+  auto stop = add_command<StopOptions>(app, "stop", "Make a running server unload a model", stop_command);
+  stop.parser.add_option("NAME", stop.options.name, "As `moraine ps` shows it")->type_name("")->required();
+  add_url(stop.parser, stop.options.url);
+}
+
 void add_doctor(CLI::App& app) {
   auto [parser, options] =
       add_command<DoctorOptions>(app, "doctor", "Check this machine, and say how to fix each fault", doctor_command);
@@ -227,10 +247,13 @@ void add_examples(CLI::App& app) {
   const std::map<std::string, std::vector<const char*>> examples = {
       {"serve", {"model.gguf", "--config moraine.toml --host 0.0.0.0 --set server.api_key=KEY"}},
       {"run",
-       {"model.gguf", R"(model.gguf "Why is the sky blue?" --temperature 0)", "model.gguf Summarise < notes.txt"}},
+       {"model.gguf", R"(model.gguf "Why is the sky blue?" --temperature 0)", "model.gguf Summarise < notes.txt",
+        "--url http://127.0.0.1:8080"}},
       {"pull", {"hf:unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M", "hf:HuggingFaceTB/SmolLM2-135M-Instruct --verify"}},
       {"list", {"--json"}},
       {"remove", {"unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M HuggingFaceTB/SmolLM2-135M-Instruct"}},
+      {"ps", {"--url http://127.0.0.1:8080"}},
+      {"stop", {"unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M"}},
       {"import", {"SmolLM2-135M-Instruct smollm2.gguf"}},
       {"plan", {"model.gguf --set model.context=131072", "model.gguf --machine machine.toml --json"}},
       {"doctor", {"--config moraine.toml"}},
@@ -268,6 +291,7 @@ void parse_and_run(const std::vector<std::string>& arguments) {
   add_pull(app);
   add_list(app);
   add_remove(app);
+  add_ps_and_stop(app);
   add_plan(app);
   add_doctor(app);
   add_bench(app);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "app/cli/model_options.h"
@@ -17,7 +19,11 @@ struct ServeOptions : ModelOptions {
 };
 void serve_command(const ServeOptions& options);
 
+inline constexpr std::array<std::string_view, 6> kThinkWords{"on", "off", "low", "medium", "high", "max"};
+
 struct RunOptions : ModelOptions {
+  std::optional<std::string> url;  // of a server, and then `model` is a name that it serves
+  std::string history_file;
   std::optional<std::string> prompt;
   std::string system;
   std::string think;  // "on", "off", an effort, or empty for the template's default
@@ -68,6 +74,18 @@ struct RemoveOptions : ConfigOptions {
   std::vector<std::string> models;
 };
 void remove_command(const RemoveOptions& options);
+
+struct PsOptions : ConfigOptions {
+  std::string url;
+  bool json = false;
+};
+void ps_command(const PsOptions& options);
+
+struct StopOptions : ConfigOptions {
+  std::string url;
+  std::string name;
+};
+void stop_command(const StopOptions& options);
 
 struct DoctorOptions : ConfigOptions {
   bool json = false;

@@ -45,7 +45,7 @@ bool has_editing_key(std::string_view text) {
 bool looks_pasted(std::string_view body) {
   // A program that drives the chat may write all of its turns at once, and then the last is the one that leaves.
   const size_t last_line = body.rfind('\n') + 1;
-  if (body.substr(last_line) == kExitCommand) return false;
+  if (body.substr(last_line) == "/exit" || body.substr(last_line) == "/bye") return false;
   if (body.size() > kLongestTyping) return true;
   return !has_editing_key(body) && body.find_first_of("\n\f\x1b") != kNowhere;
 }

@@ -10,8 +10,6 @@
 
 namespace moraine::cli {
 
-inline constexpr std::string_view kExitCommand = "/exit";
-
 struct Keystrokes {
   enum class Kind {
     kTyped,   // keys for the line editor, among which a line break is Enter

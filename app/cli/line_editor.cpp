@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <histedit.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,9 +15,11 @@
 #include "app/cli/keyboard.h"
 #include "app/cli/terminal_mode.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "core/units.h"
 #include "core/utf8.h"
 #include "io/file/cache_files.h"
+#include "io/file/descriptor.h"
 
 namespace moraine::cli {
 namespace {
@@ -114,11 +117,49 @@ void keep_terminal_mode(EditLine* editor) {
   }
 }
 
+using HistoryOwner = std::unique_ptr<HistoryW, decltype(&history_wend)>;
+
+// The lines that `file` holds, in libedit's format. None if its name is empty.
+HistoryOwner load_history(const std::filesystem::path& file) {
+  HistoryOwner history(history_winit(), history_wend);
+  if (!history) throw std::bad_alloc();
+  HistEventW event{};
+  history_w(history.get(), &event, H_SETSIZE, kHistoryTurns);
+  history_w(history.get(), &event, H_SETUNIQUE, 1);
+  if (file.empty()) return history;
+
+  constexpr mode_t kPrivate = S_IRUSR | S_IWUSR;
+  const Descriptor handle(open(file.c_str(), O_RDWR | O_CREAT | O_NONBLOCK | O_CLOEXEC, kPrivate));
+  struct stat status{};
+  if (!handle || fstat(handle.get(), &status) != 0)
+    bad_input("cannot open {}: {}", quote(file.native()), system_message(errno));
+  const Utf8Locale locale;
+  if (!S_ISREG(status.st_mode) || (status.st_size > 0 && history_w(history.get(), &event, H_LOAD, file.c_str()) < 0)) {
+    bad_input("{} is not a chat's history, and would be replaced: give another --history", quote(file.native()));
+  }
+  if (fchmod(handle.get(), kPrivate) != 0)
+    bad_input("cannot make {} private: {}", quote(file.native()), system_message(errno));
+  return history;
+}
+
+// The file is read again first, since another chat may have added to it.
+void save_line(const std::filesystem::path& file, const std::wstring& line) {
+  try {
+    const HistoryOwner history = load_history(file);
+    HistEventW event{};
+    history_w(history.get(), &event, H_ENTER, line.c_str());
+    if (history_w(history.get(), &event, H_SAVE, file.c_str()) < 0) cannot_write(file, errno);
+  } catch (const Error& error) {
+    log::warning("the line is not saved: {}", error.what());
+  }
+}
+
 }  // namespace
 
 class LineEditor::Session {
  public:
-  Session() {
+  explicit Session(const std::filesystem::path& history_file)
+      : history_file_(history_file), history_(load_history(history_file)) {
     // Under this name libedit would do without the key bindings, and so without pastes.
     if (const char* kind = std::getenv("TERM"); kind != nullptr && std::string_view(kind) == "emacs") {
       setenv("TERM", "dumb", 1);
@@ -129,28 +170,30 @@ class LineEditor::Session {
     keyboard_.emplace(std::move(waiting));
   }
 
-  std::optional<std::string> read_turn() {
+  std::optional<std::string> read_line(const wchar_t* prompt) {
     const Utf8Locale locale;
+    prompt_ = prompt;
     int count = 0;
     const wchar_t* edited = el_wgets(editor_.get(), &count);
     if (edited == nullptr || count <= 0) return std::nullopt;
     const std::wstring line(edited, count - 1);  // without Enter's line break
     HistEventW event{};
-    if (!line.empty()) history_w(history_.get(), &event, H_ENTER, line.c_str());
-    return pastes_.expand(to_utf8(line));
+    std::string text = pastes_.expand(to_utf8(line));
+    if (line.empty()) return text;
+    history_w(history_.get(), &event, H_ENTER, line.c_str());
+    const bool has_label = text != to_utf8(line);  // which would mean nothing in another run
+    if (!history_file_.empty() && !has_label) save_line(history_file_, line);
+    return text;
   }
 
  private:
   void start_libedit() {
     const Utf8Locale locale;
     editor_.reset(el_init("moraine", stdin, screen_.get(), stderr));
-    if (!editor_ || !history_) throw std::bad_alloc();
+    if (!editor_) throw std::bad_alloc();
     EditLine* editor = editor_.get();
     keep_terminal_mode(editor);
 
-    HistEventW event{};
-    history_w(history_.get(), &event, H_SETSIZE, kHistoryTurns);
-    history_w(history_.get(), &event, H_SETUNIQUE, 1);
     el_wset(editor, EL_HIST, history_w, history_.get());
     el_wset(editor, EL_EDITOR, L"emacs");
     el_wset(editor, EL_CLIENTDATA, this);
@@ -175,7 +218,7 @@ class LineEditor::Session {
     return *static_cast<Session*>(session);
   }
 
-  static const wchar_t* prompt(EditLine*) { return L"> "; }
+  static const wchar_t* prompt(EditLine* editor) { return session_of(editor).prompt_; }
 
   // Returns 1 with a key, or 0 at the end of the input. A command that takes a key as its argument may swallow
   // kPasteKey, so that is offered until the paste has been inserted.
@@ -207,10 +250,13 @@ class LineEditor::Session {
     return true;
   }
 
+  std::filesystem::path history_file_;
+  HistoryOwner history_;
+  const wchar_t* prompt_ = L"";
+
   // libedit puts back the modes that it found, so `mode_` comes before it and goes after it.
   OpenFile screen_ = open_screen();
   std::optional<TerminalMode> mode_;
-  std::unique_ptr<HistoryW, decltype(&history_wend)> history_{history_winit(), history_wend};
   std::unique_ptr<EditLine, decltype(&el_end)> editor_{nullptr, el_end};
   std::optional<Keyboard> keyboard_;
 
@@ -220,9 +266,9 @@ class LineEditor::Session {
   Pastes pastes_;
 };
 
-LineEditor::LineEditor() : session_(std::make_unique<Session>()) {}
+LineEditor::LineEditor(const std::filesystem::path& history_file) : session_(std::make_unique<Session>(history_file)) {}
 LineEditor::~LineEditor() = default;
 
-std::optional<std::string> LineEditor::read_turn() { return session_->read_turn(); }
+std::optional<std::string> LineEditor::read_line(const wchar_t* prompt) { return session_->read_line(prompt); }
 
 }  // namespace moraine::cli

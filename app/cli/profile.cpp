@@ -3,10 +3,10 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/process.h"
+#include "app/cli/server_client.h"
 #include "app/profile/views.h"
 #include "app/profile/workload.h"
 #include "core/log.h"
-#include "hub/http.h"
 #include "io/config/config_file.h"
 
 namespace moraine::cli {
@@ -21,17 +21,6 @@ Json run_locally(const ProfileOptions& options) {
                                    [](const Generations& generations) { generations.wakeup().wait(); });
 }
 
-// `server` may lack its scheme, and may end in /v1, as clients' settings do.
-hub::Url profile_url(std::string_view server) {
-  std::string_view base = server;
-  if (base.ends_with('/')) base.remove_suffix(1);
-  if (base.ends_with("/v1")) base.remove_suffix(3);
-  const bool has_scheme = base.find("://") != std::string_view::npos;
-  const std::optional<hub::Url> url = hub::Url::parse(fmt::format("{}{}/profile", has_scheme ? "" : "http://", base));
-  if (!url) bad_input("the URL is {}; expected http://HOST:PORT", quote(server));
-  return *url;
-}
-
 Json watch_server(const ProfileOptions& options) {
   constexpr long kPatienceSeconds = 3600;  // A large model may have a long prefill to run.
   const Config config = load_config(options.config_file, options.settings);
@@ -39,22 +28,9 @@ Json watch_server(const ProfileOptions& options) {
   Json request = {{"seconds", seconds}};
   if (options.prompt) request["prompt"] = *options.prompt;
   if (options.generate) request["generate"] = *options.generate;
-  log::info("watching {} for {} s", quote(options.url), seconds);
-  hub::Request post{.post = to_text(request), .headers = {"Content-Type: application/json"}};
-  if (!config.server.api_keys.empty())
-    post.headers.push_back("Authorization: Bearer " + config.server.api_keys.front());
-  hub::Http http({.is_direct = true, .reply_timeout = kPatienceSeconds + std::lround(seconds)});
-  const hub::Response response = http.send(profile_url(options.url), post);
-  const long status = response.status;
-  if (status == 401) bad_input("the server wants its API key: give its --config file, or --set server.api_key=KEY");
-  if (status == 404) bad_input("{} has no /profile: is it a Moraine server?", quote(options.url));
-  Json document = parse_json_object(response.body, "the server's reply");
-  if (status != 200) {
-    const Json::json_pointer message("/error/message");
-    fail(status < 500 ? Fault::kBadInput : Fault::kInternal, "the server answered {}: {}", status,
-         to_text(document.contains(message) ? document[message] : Json()));
-  }
-  return document;
+  ServerClient server(options.url, config.server, kPatienceSeconds + std::lround(seconds));
+  log::info("watching {} for {} s", server.origin(), seconds);
+  return server.post("/profile", request);
 }
 
 // An earlier profile is replaced, but files of these common names may well be something else.
