@@ -7,6 +7,7 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/completion.h"
+#include "app/cli/foreign_words.h"
 #include "app/cli/process.h"
 #include "app/profile/workload.h"
 #include "core/ascii.h"
@@ -311,6 +312,9 @@ Exit status: 0 done, 2 bad input, 3 does not fit or the device is unusable, 1 an
   if (arguments.size() > 1 && arguments[1] == "__complete") {
     return print(complete(outline_of(app), std::vector<std::string>(arguments.begin() + 2, arguments.end())));
   }
+
+  const std::string advice = advice_for_foreign_words(outline_of(app), std::span(arguments).subspan(1));
+  if (!advice.empty()) bad_input("{}", advice);
 
   const auto help_command = [&] {
     const std::vector<CLI::App*> chosen = app.get_subcommands();
