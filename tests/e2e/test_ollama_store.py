@@ -47,6 +47,15 @@ def test_a_model_is_served_under_its_name(blob, serve, name, served):
     assert serve(f"ollama:{name}").get("/api/tags").json()["models"][0]["name"] == served
 
 
+def test_an_embedding_model_needs_no_template(blob, moraine):
+    fixtures = ROOT / "tests/fixtures/encoders"
+    blob.write_bytes((fixtures / "nomic-bert.gguf").read_bytes())
+    write_manifest(blob, "registry.ollama.ai/library/nomic-embed-text/latest", "model", "license", "params")
+    case = json.loads((fixtures / "nomic-bert.expected.json").read_text())["cases"][0]
+    result = moraine("tokenize", "ollama:nomic-embed-text", input=case["text"].encode())
+    assert ([int(token) for token in result.stdout.split()], result.stderr) == (case["tokens"][1:-1], b"")
+
+
 def test_a_blob_is_named_by_its_header(blob, serve):
     assert (
         serve(blob).get("/v1/models").json()["data"][0]["id"]

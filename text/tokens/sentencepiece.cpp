@@ -8,28 +8,10 @@
 #include "text/tokens/encoder.h"
 #include "text/tokens/merge_table.h"
 #include "text/tokens/pair_merger.h"
+#include "text/tokens/space_prefix.h"
 
 namespace moraine {
 namespace {
-
-// Which runs of text get a dummy space before them.
-struct SpacePrefix {
-  bool at_start = true;
-  bool after_special = true;     // unless the run starts with a space, as in transformers
-  bool doubles_at_start = true;  // even if the text starts with a space: SentencePiece does so, and Metaspace does not
-};
-
-SpacePrefix read_space_prefix(const Metadata& metadata, bool by_default) {
-  constexpr std::string_view kKey = "tokenizer.ggml.metaspace.prepend_scheme";
-  const bool adds = metadata.get_or("tokenizer.ggml.add_space_prefix", by_default);
-  const std::string* scheme = metadata.find<std::string>(kKey);
-  if (!scheme) return {.at_start = adds, .after_special = adds};
-  if (*scheme != "always" && *scheme != "first" && *scheme != "never") {
-    metadata.reject(kKey, fmt::format("is {}, expected 'always', 'first' or 'never'", quote(*scheme)));
-  }
-  return {
-      .at_start = adds && *scheme != "never", .after_special = adds && *scheme == "always", .doubles_at_start = false};
-}
 
 // SentencePiece's BPE model: neighbours join when together they are a piece, the best score first. Gemma 4 has
 // the same characters and byte fallback, but lists its merges: given `merges`, only those join, the first rank first.

@@ -9,6 +9,7 @@
 #include "text/tokens/charsmap.h"
 #include "text/tokens/encoder.h"
 #include "text/tokens/piece_trie.h"
+#include "text/tokens/space_prefix.h"
 #include "text/tokens/white_space.h"
 
 namespace moraine {
@@ -129,14 +130,15 @@ class Unigram final : public Encoder {
   Unigram(const Metadata& metadata, const Vocabulary& vocabulary)
       : pieces_(metadata, vocabulary),
         charsmap_(metadata),
-        adds_space_(metadata.get_or("tokenizer.ggml.add_space_prefix", true)),
+        space_prefix_(read_space_prefix(metadata, /*by_default=*/true)),
         collapses_spaces_(metadata.get_or("tokenizer.ggml.remove_extra_whitespaces", true)) {
     require_whole_characters(metadata, vocabulary);
   }
 
   void encode(std::string_view text, bool at_start, TokenSink& out) const override {
     UnigramLattice lattice(pieces_, out);
-    bool owes_space = adds_space_;  // to the next word, if one comes
+    bool owes_space =
+        at_start ? space_prefix_.at_start : space_prefix_.after_special;  // to the next word, if one comes
     bool is_leading = at_start;
     charsmap_.normalize(text, [&](std::string_view part) {
       while (!part.empty()) {
@@ -160,12 +162,13 @@ class Unigram final : public Encoder {
   }
 
   bool adds_bos_by_default() const override { return true; }
-  bool adds_space_prefix() const override { return adds_space_; }
+  bool adds_space_prefix() const override { return space_prefix_.at_start; }
 
  private:
   UnigramPieces pieces_;
   Charsmap charsmap_;
-  bool adds_space_, collapses_spaces_;
+  SpacePrefix space_prefix_;
+  bool collapses_spaces_;
 };
 
 }  // namespace

@@ -73,6 +73,19 @@ TEST(VocabularyConformance, APublishedVocabularyIsRecognizedAsItsOwn) {
   if (checked == 0) GTEST_SKIP() << "the vocabularies are absent";
 }
 
+// The converter's own files: an old one of BERT's vocabulary, and one of XLM-RoBERTa's with its charsmap.
+TEST(VocabularyConformance, AnEncodersTextGetsTheTokensOfTransformers) {
+  const std::map<std::string, std::vector<TokenId>> expected = {
+      {"bert-bge", {101, 100, 1010, 2088, 1092, 1746, 1861, 100, 102}},
+      {"nomic-bert-moe", {0, 88064, 9284, 4, 148, 7118, 7344, 78660, 6, 32095, 6, 3, 2}}};
+  for (const auto& [name, tokens] : expected) {
+    const std::string path = vocabulary_path(name);
+    if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " is absent";
+    const Tokenizer tokenizer(read_gguf(path).metadata);
+    EXPECT_EQ(tokenizer.encode(" Ｈéllo,\t wörld ½ 中文 🫠 ", {.add_special = true}), tokens) << name;
+  }
+}
+
 TEST(VocabularyConformance, AReplyIsReadInGemmasOwnTokens) {
   const std::string path = vocabulary_path("gemma-4");
   if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " is absent";

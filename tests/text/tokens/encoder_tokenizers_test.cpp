@@ -95,6 +95,8 @@ TEST(Unigram, SpacesFollowTheirKeys) {
   TestVocabulary vocabulary = TestVocabulary::unigram();
   EXPECT_EQ(cut(vocabulary, "  a \t b "), " a| |b|");
   EXPECT_EQ(cut(vocabulary, " \n "), "");
+  vocabulary.keys["metaspace.prepend_scheme"] = "first";
+  EXPECT_EQ(cut(vocabulary, "a</s>a", {.parse_control = true}), " a|</s>|a|");
   vocabulary.keys["add_space_prefix"] = false;
   EXPECT_EQ(cut(vocabulary, " a  a"), "a| a|");
   vocabulary.keys["remove_extra_whitespaces"] = false;
