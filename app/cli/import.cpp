@@ -10,7 +10,9 @@ namespace moraine::cli {
 
 void import_command(const ImportCommandOptions& options) {
   const std::filesystem::path output = options.output;
-  const DType type = options.type == "f16" ? DType::kF16 : options.type == "bf16" ? DType::kBF16 : DType::kQ8_0;
+  std::optional<DType> type;
+  if (!options.type.empty())
+    type = options.type == "f16" ? DType::kF16 : options.type == "bf16" ? DType::kBF16 : DType::kQ8_0;
   import_to_gguf(options.folder, output, output.stem().native(), {type, options.force});
   log::info("wrote {}, {}", quote(options.output), format_bytes(file_size(output)));
 }

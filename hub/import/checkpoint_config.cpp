@@ -5,11 +5,10 @@
 
 #include "core/ascii.h"
 #include "core/error.h"
+#include "hub/import/encoder_config.h"
 
 namespace moraine {
 namespace {
-
-constexpr int64_t kMostCount = 1024, kWidest = 1 << 20, kMostTokens = 1 << 22;
 
 constexpr auto kFamilies = std::to_array<CheckpointFamily>({
     {.model_type = "granite", .model_class = "GraniteForCausalLM", .architecture = "granite", .multipliers = true},
@@ -46,7 +45,8 @@ CheckpointFamily find_family(const Field& config) {
   if (family == kFamilies.end()) {
     std::string known;
     for (const CheckpointFamily& each : kFamilies) known.append(known.empty() ? "" : ", ").append(each.model_type);
-    type.refuse(fmt::format("the types that can be imported are {}. For another, use a GGUF of the model", known));
+    type.refuse(fmt::format("the types that can be imported are {}, {}. For another, use a GGUF of the model", known,
+                            EncoderConfig::model_types()));
   }
   for (const Field& name : config["architectures"].items_or_none()) {
     if (ascii::lower(name.text()) != ascii::lower(family->model_class)) {
@@ -57,10 +57,7 @@ CheckpointFamily find_family(const Field& config) {
 }
 
 void refuse_variants(const Field& config) {
-  if (const Field packing = config["quantization_config"].or_else(config["quantization"])) {
-    packing["quant_method"].or_else(packing).refuse(
-        "weights that are already quantised cannot be imported: use the original model, or a GGUF of it");
-  }
+  refuse_quantised(config);
   if (const Field code = config["auto_map"]["AutoModelForCausalLM"]) {
     code.refuse("a model that brings its own code cannot be imported");
   }
@@ -94,6 +91,13 @@ void refuse_qwen_routing_variants(const Field& config) {
 }
 
 }  // namespace
+
+void refuse_quantised(const Field& config) {
+  if (const Field packing = config["quantization_config"].or_else(config["quantization"])) {
+    packing["quant_method"].or_else(packing).refuse(
+        "weights that are already quantised cannot be imported: use the original model, or a GGUF of it");
+  }
+}
 
 CheckpointConfig::CheckpointConfig(const Field& config) : family(find_family(config)) {
   refuse_variants(config);

@@ -8,6 +8,12 @@
 
 namespace moraine {
 
+// Bounds on what config.json may state.
+inline constexpr int64_t kMostCount = 1024, kWidest = 1 << 20, kMostTokens = 1 << 22;
+
+// Throws if config.json says that the weights are quantised.
+void refuse_quantised(const Field& config);
+
 // What sets one of transformers' model types apart from Llama.
 struct CheckpointFamily {
   std::string_view model_type;
@@ -23,7 +29,7 @@ struct CheckpointFamily {
   int64_t window = 0;
 };
 
-// config.json. Whatever in it would change the model, and has no place in a GGUF file, is refused by name.
+// A decoder's config.json. Whatever in it would change the model, and has no place in a GGUF file, is refused by name.
 struct CheckpointConfig {
   explicit CheckpointConfig(const Field& config);
 

@@ -129,12 +129,17 @@ std::map<std::string, std::string> read_templates(const fs::path& folder, const 
 
 }  // namespace
 
-void describe_text(GgufHeader& header, const fs::path& folder, const Field& config, int64_t rows) {
-  const Field tokenizer = Field::read_if_present(folder / "tokenizer.json");
+Field read_tokenizer_json(const fs::path& folder) {
+  Field tokenizer = Field::read_if_present(folder / "tokenizer.json");
   if (!tokenizer) {
     bad_input("{} has no tokenizer.json: transformers writes one when it saves the model's tokenizer",
               quote(folder.native()));
   }
+  return tokenizer;
+}
+
+void describe_text(GgufHeader& header, const fs::path& folder, const Field& config, int64_t rows) {
+  const Field tokenizer = read_tokenizer_json(folder);
   const Field settings = Field::read_if_present(folder / "tokenizer_config.json");
   const CheckpointVocabulary vocabulary(tokenizer, settings, rows);
   vocabulary.describe(header);

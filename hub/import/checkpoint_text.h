@@ -14,6 +14,9 @@ inline constexpr auto kCheckpointTextFiles =
     std::to_array<std::string_view>({"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                                      "generation_config.json", "chat_template.jinja", "chat_template.json"});
 
+// An Error if the folder has none.
+Field read_tokenizer_json(const std::filesystem::path& folder);
+
 // Adds the tokenizer.* keys: the vocabulary, the tokens that begin and end a text, and the chat template. Adds
 // the general.sampling.* keys too.
 void describe_text(GgufHeader& header, const std::filesystem::path& folder, const Field& config, int64_t rows);

@@ -11,9 +11,6 @@
 namespace moraine {
 namespace {
 
-// The values of tokenizer.ggml.token_type.
-constexpr int32_t kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6;
-
 void refuse_bpe_variants(const Field& model) {
   if (model["type"].text_or("BPE") != "BPE") model["type"].refuse("only BPE can be imported");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {

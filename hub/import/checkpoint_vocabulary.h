@@ -10,6 +10,9 @@
 
 namespace moraine {
 
+// The values of tokenizer.ggml.token_type.
+inline constexpr int32_t kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6;
+
 // The tokens of tokenizer.json and how they merge: byte-level BPE, or SentencePiece's BPE with byte fallback.
 class CheckpointVocabulary {
  public:

@@ -9,6 +9,7 @@ namespace moraine {
 namespace {
 
 constexpr gguf::ValueType type_of(bool) { return gguf::kBool; }
+constexpr gguf::ValueType type_of(uint8_t) { return gguf::kU8; }
 constexpr gguf::ValueType type_of(uint32_t) { return gguf::kU32; }
 constexpr gguf::ValueType type_of(int32_t) { return gguf::kI32; }
 constexpr gguf::ValueType type_of(float) { return gguf::kF32; }
@@ -51,6 +52,7 @@ void GgufHeader::add_count(std::string_view key, int64_t value) { add_key(key, s
 void GgufHeader::add_integer(std::string_view key, int32_t value) { add_key(key, value); }
 void GgufHeader::add_real(std::string_view key, double value) { add_key(key, static_cast<float>(value)); }
 void GgufHeader::add_text(std::string_view key, std::string_view value) { add_key(key, value); }
+void GgufHeader::add_list(std::string_view key, const std::vector<uint8_t>& values) { add_key(key, values); }
 void GgufHeader::add_list(std::string_view key, const std::vector<int32_t>& values) { add_key(key, values); }
 void GgufHeader::add_list(std::string_view key, const std::vector<float>& values) { add_key(key, values); }
 void GgufHeader::add_list(std::string_view key, const std::vector<std::string>& values) { add_key(key, values); }

@@ -20,6 +20,7 @@ class GgufHeader {
   void add_integer(std::string_view key, int32_t value);
   void add_real(std::string_view key, double value);
   void add_text(std::string_view key, std::string_view value);
+  void add_list(std::string_view key, const std::vector<uint8_t>& values);
   void add_list(std::string_view key, const std::vector<int32_t>& values);
   void add_list(std::string_view key, const std::vector<float>& values);
   void add_list(std::string_view key, const std::vector<std::string>& values);

@@ -8,6 +8,8 @@
 #include "hub/import/checkpoint_text.h"
 #include "hub/import/draft_file.h"
 #include "hub/import/encode.h"
+#include "hub/import/encoder_text.h"
+#include "hub/import/sentence_modules.h"
 #include "hub/import/tensor_map.h"
 #include "io/file/file.h"
 
@@ -73,8 +75,13 @@ class TensorWriter {
   std::vector<float> weights_;
 };
 
-void describe_file(GgufHeader& header, const CheckpointConfig& config, std::string_view name, DType matrix_type) {
-  header.add_text("general.architecture", config.family.architecture);
+// Encoders are small, and their vectors are stored and compared for long, so they are not quantised unasked.
+DType default_type_for(const Field& config_json) {
+  return EncoderConfig::is_encoder(config_json) ? DType::kF16 : DType::kQ8_0;
+}
+
+void describe_file(GgufHeader& header, std::string_view architecture, std::string_view name, DType matrix_type) {
+  header.add_text("general.architecture", architecture);
   header.add_text("general.type", "model");
   header.add_text("general.name", name);
   header.add_count("general.file_type", matrix_type == DType::kQ8_0 ? 7 : matrix_type == DType::kF16 ? 1 : 32);
@@ -83,38 +90,57 @@ void describe_file(GgufHeader& header, const CheckpointConfig& config, std::stri
 
 // A checkpoint, read as far as the weights, and the header of its GGUF file.
 struct Conversion {
-  Conversion(const fs::path& folder, std::string_view name, DType matrix_type)
-      : config_json(Field::read(folder / kConfigName)),
-        config(config_json),
-        checkpoint(folder),
-        tensors(map_tensors(config, checkpoint, matrix_type)) {
-    describe_file(header, config, name, matrix_type);
-    config.describe(header);
-    describe_text(header, folder, config_json, config.vocabulary);
-    const std::vector<float>& divisors = config.rope.divisors;
-    if (!divisors.empty()) header.add_tensor("rope_freqs.weight", std::array{std::ssize(divisors)}, DType::kF32);
+  Conversion(const fs::path& folder, std::string_view name, std::optional<DType> wanted_type) {
+    const Field config_json = Field::read(folder / kConfigName);
+    const DType matrix_type = wanted_type.value_or(default_type_for(config_json));
+    if (EncoderConfig::is_encoder(config_json)) {
+      const EncoderConfig config(config_json);
+      tensors = map_tensors(config, checkpoint.emplace(folder), matrix_type);
+      describe_file(header, config.architecture(), name, matrix_type);
+      config.describe(header);
+      describe_encoder_text(header, folder, config);
+    } else {
+      const CheckpointConfig config(config_json);
+      tensors = map_tensors(config, checkpoint.emplace(folder), matrix_type);
+      describe_file(header, config.family.architecture, name, matrix_type);
+      config.describe(header);
+      describe_text(header, folder, config_json, config.vocabulary);
+      rope_divisors = config.rope.divisors;
+    }
+    if (!rope_divisors.empty())
+      header.add_tensor("rope_freqs.weight", std::array{std::ssize(rope_divisors)}, DType::kF32);
     for (const MappedTensor& tensor : tensors) header.add_tensor(tensor.name, tensor.shape, tensor.type);
   }
 
-  Field config_json;
-  CheckpointConfig config;
-  SafetensorsFolder checkpoint;
+  std::optional<SafetensorsFolder> checkpoint;  // opened only once config.json has passed
+  std::vector<float> rope_divisors;
   std::vector<MappedTensor> tensors;  // they point into `checkpoint`
   GgufHeader header;
 };
 
 }  // namespace
 
-void check_importable(const fs::path& config_json) { const CheckpointConfig config(Field::read(config_json)); }
+void check_importable(const fs::path& config_json) {
+  const Field config = Field::read(config_json);
+  if (EncoderConfig::is_encoder(config)) {
+    const EncoderConfig encoder(config);
+  } else {
+    const CheckpointConfig decoder(config);
+  }
+}
 
 void check_text_importable(const fs::path& folder) {
   const Field config_json = Field::read(folder / kConfigName);
   GgufHeader unused;
+  if (EncoderConfig::is_encoder(config_json)) return describe_encoder_text(unused, folder, EncoderConfig(config_json));
   describe_text(unused, folder, config_json, CheckpointConfig(config_json).vocabulary);
 }
 
+DType default_import_type(const fs::path& folder) { return default_type_for(Field::read(folder / kConfigName)); }
+
 bool is_needed_for_import(std::string_view repository_file) {
   const std::string_view name = repository_file;
+  if (SentenceModules::reads(name)) return true;
   if (name.find('/') != std::string_view::npos) return false;
   // Mistral's repositories hold the weights a second time, for its own code.
   if (name.ends_with(".safetensors")) return !name.starts_with("consolidated") && !name.starts_with("adapter");
@@ -139,7 +165,7 @@ void import_to_gguf(const fs::path& folder, const fs::path& output, std::string_
   const LoadProgress progress("importing", header.weight_bytes());
   file.append(std::as_bytes(std::span(start)));
   TensorWriter writer(file);
-  writer.write(conversion.config.rope.divisors);
+  writer.write(conversion.rope_divisors);
   for (const MappedTensor& tensor : conversion.tensors) writer.write(tensor);
   file.publish();
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string_view>
 
 #include "core/dtype.h"
@@ -13,19 +14,23 @@ namespace moraine {
 // refused before its weights are downloaded.
 void check_importable(const std::filesystem::path& config_json);
 
-// Throws unless the tokenizer in `folder` can be imported. It needs every file but the weights.
+// Throws unless the tokenizer in `folder`, and an encoder's pooling, can be imported. It needs every file but the
+// weights.
 void check_text_importable(const std::filesystem::path& folder);
+
+// Q8_0 for a decoder and F16 for an encoder. It needs only config.json.
+DType default_import_type(const std::filesystem::path& folder);
 
 // Whether the import reads this file, named by its path within the repository.
 bool is_needed_for_import(std::string_view repository_file);
 
-// At least the size of the Q8_0 file made from this many bytes of safetensors, if its rows are whole blocks. The import
-// itself checks the exact size.
+// At least the size of the Q8_0 file made from this many bytes of safetensors, if its rows are whole blocks, and
+// of the F16 file made from F32. The import itself checks the exact size.
 uint64_t imported_size_bound(uint64_t safetensors_bytes);
 
 struct ImportOptions {
-  DType matrix_type = DType::kQ8_0;  // or F16, or BF16
-  bool replaces = true;              // a file that has the output's name
+  std::optional<DType> matrix_type = std::nullopt;  // Q8_0, F16 or BF16; none means default_import_type()
+  bool replaces = true;                             // a file that has the output's name
 };
 
 // Writes the checkpoint in `folder` to `output`, which appears only once it is complete. `name` becomes

@@ -38,9 +38,15 @@ DType read_type(const Field& node) {
   return type->type;
 }
 
+// Old checkpoints of BERT hold the numbers 0, 1, 2 and so on as a tensor of I64, which is no weight.
+bool is_position_ids(std::string_view name) { return name.ends_with("embeddings.position_ids"); }
+
 Safetensor read_entry(const std::string& name, const Field& entry, uint64_t first_byte) {
-  Safetensor tensor{.name = name, .type = read_type(entry["dtype"])};
-  tensor.bytes = info(tensor.type).block_bytes;
+  Safetensor tensor{.name = name, .bytes = sizeof(int64_t)};
+  if (!is_position_ids(name) || !entry["dtype"].is("I64")) {
+    tensor.type = read_type(entry["dtype"]);
+    tensor.bytes = info(tensor.type).block_bytes;
+  }
   const Field shape = entry["shape"], offsets = entry["data_offsets"];
   if (!shape) shape.refuse("expected a list");
   for (const Field& size : shape.items_or_none()) {
@@ -106,6 +112,7 @@ std::vector<Safetensor> parse_safetensors(std::string_view start, uint64_t file_
     end += tensor.bytes;
   }
   if (end != file_bytes) bad_input("{} has {} bytes after its last tensor: it is damaged", source, file_bytes - end);
+  std::erase_if(tensors, [](const Safetensor& tensor) { return is_position_ids(tensor.name); });
   return tensors;
 }
 

@@ -21,7 +21,8 @@ struct Safetensor {
 };
 
 // The tensors of a file of `file_bytes` bytes that begins with `start`, which holds at least its header. Between them
-// they cover the rest of the file exactly. `source` names the file in errors.
+// they cover the rest of the file exactly, but that BERT's `position_ids` is left out. `source` names the file in
+// errors.
 std::vector<Safetensor> parse_safetensors(std::string_view start, uint64_t file_bytes, const std::string& source);
 
 // The weights in a folder: model.safetensors, or else the shards that its index names. Only headers are read.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "core/error.h"
@@ -25,10 +26,69 @@ bool same_weights(const Safetensor& a, const Safetensor& b) {
   return left == right;
 }
 
+// Keeps account of which of the checkpoint's tensors have found a place.
 class Mapper {
+ protected:
+  Mapper(const SafetensorsFolder& checkpoint, DType matrix_type) : checkpoint_(checkpoint), matrix_type_(matrix_type) {}
+
+  MappedTensor& add_whole(const std::string& name, const std::string& module, const Shape& shape, DType type) {
+    return add_tensor(name + ".weight", module + ".weight", shape, type);
+  }
+
+  MappedTensor& add_tensor(const std::string& name, const std::string& source, const Shape& shape, DType type) {
+    return add(name, shape, type, {{&take(source, shape), 0, shape.size() == 1 ? 1 : shape[0]}});
+  }
+
+  MappedTensor& add(const std::string& name, const Shape& shape, DType type, std::vector<MappedTensor::Rows> parts) {
+    if (shape.back() % info(type).block_weights != 0) {
+      type = parts.front().source->type;
+      for (const MappedTensor::Rows& part : parts) {
+        if (part.source->type != type) type = DType::kF32;
+      }
+    }
+    return mapped_.emplace_back(MappedTensor{name, shape, type, std::move(parts)});
+  }
+
+  bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
+
+  // The first of these modules that has a weight or, for the error that follows, the first of all.
+  std::string first_present(const std::vector<std::string>& modules) const {
+    const auto found = std::ranges::find_if(modules, [&](const std::string& name) { return has(name + ".weight"); });
+    return found == modules.end() ? modules.front() : *found;
+  }
+
+  const Safetensor& take(const std::string& name, const Shape& shape) {
+    if (!has(name)) bad_input("{}: tensor {} is missing", quote(checkpoint_.path.native()), quote(name));
+    const Safetensor& tensor = checkpoint_.tensors.at(name);
+    if (tensor.shape != shape) {
+      bad_input("{}: tensor {} has the shape [{}], but config.json makes it [{}]", quote(tensor.file->path().native()),
+                quote(name), fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
+    }
+    taken_.insert(&tensor);
+    return tensor;
+  }
+
+  std::vector<MappedTensor> finish(std::string_view model, const std::function<bool(std::string_view)>& is_unused) {
+    for (const auto& [name, tensor] : checkpoint_.tensors) {
+      if (taken_.contains(&tensor) || is_unused(name)) continue;
+      bad_input("{}: tensor {} has no place in a {} model, and to drop it would make another model",
+                quote(tensor.file->path().native()), quote(name), model);
+    }
+    return std::move(mapped_);
+  }
+
+  const SafetensorsFolder& checkpoint_;
+  DType matrix_type_;
+
+ private:
+  std::set<const Safetensor*> taken_;
+  std::vector<MappedTensor> mapped_;
+};
+
+class DecoderMapper : Mapper {
  public:
-  Mapper(const CheckpointConfig& config, const SafetensorsFolder& checkpoint, DType matrix_type)
-      : config_(config), checkpoint_(checkpoint), matrix_type_(matrix_type) {}
+  DecoderMapper(const CheckpointConfig& config, const SafetensorsFolder& checkpoint, DType matrix_type)
+      : Mapper(checkpoint, matrix_type), config_(config) {}
 
   std::vector<MappedTensor> run() && {
     add_ends();
@@ -44,13 +104,9 @@ class Mapper {
         add_whole(to + "ffn_down", from + "mlp.down_proj", {config_.width, config_.hidden}, matrix_type_);
       }
     }
-    for (const auto& [name, tensor] : checkpoint_.tensors) {
-      // Old checkpoints hold RoPE's frequencies, which transformers too computes afresh.
-      if (taken_.contains(&tensor) || name.ends_with(".rotary_emb.inv_freq")) continue;
-      bad_input("{}: tensor {} has no place in a {} model, and to drop it would make another model",
-                quote(tensor.file->path().native()), quote(name), config_.family.model_type);
-    }
-    return std::move(mapped_);
+    // Old checkpoints hold RoPE's frequencies, which transformers too computes afresh.
+    return finish(config_.family.model_type,
+                  [](std::string_view name) { return name.ends_with(".rotary_emb.inv_freq"); });
   }
 
  private:
@@ -111,56 +167,111 @@ class Mapper {
         down.push_back(rows(numbered ? "w2" : "down_proj", {width, hidden}));
       }
     }
-    add(to + "ffn_gate_exps", {experts, hidden, width}, matrix_type_, std::move(gate));
-    add(to + "ffn_up_exps", {experts, hidden, width}, matrix_type_, std::move(up));
-    add(to + "ffn_down_exps", {experts, width, hidden}, matrix_type_, std::move(down));
-  }
-
-  MappedTensor& add_whole(const std::string& name, const std::string& module, const Shape& shape, DType type) {
-    return add(name, shape, type, {{&take(module + ".weight", shape), 0, shape.size() == 1 ? 1 : shape[0]}});
-  }
-
-  MappedTensor& add(const std::string& name, const Shape& shape, DType type, std::vector<MappedTensor::Rows> parts) {
-    if (shape.back() % info(type).block_weights != 0) {
-      type = parts.front().source->type;
-      for (const MappedTensor::Rows& part : parts) {
-        if (part.source->type != type) type = DType::kF32;
-      }
-    }
-    return mapped_.emplace_back(MappedTensor{name + ".weight", shape, type, std::move(parts)});
-  }
-
-  bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
-
-  // The first of these modules that has a weight or, for the error that follows, the first of all.
-  std::string first_present(const std::vector<std::string>& modules) const {
-    const auto found = std::ranges::find_if(modules, [&](const std::string& name) { return has(name + ".weight"); });
-    return found == modules.end() ? modules.front() : *found;
-  }
-
-  const Safetensor& take(const std::string& name, const Shape& shape) {
-    if (!has(name)) bad_input("{}: tensor {} is missing", quote(checkpoint_.path.native()), quote(name));
-    const Safetensor& tensor = checkpoint_.tensors.at(name);
-    if (tensor.shape != shape) {
-      bad_input("{}: tensor {} has the shape [{}], but config.json makes it [{}]", quote(tensor.file->path().native()),
-                quote(name), fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-    }
-    taken_.insert(&tensor);
-    return tensor;
+    add(to + "ffn_gate_exps.weight", {experts, hidden, width}, matrix_type_, std::move(gate));
+    add(to + "ffn_up_exps.weight", {experts, hidden, width}, matrix_type_, std::move(up));
+    add(to + "ffn_down_exps.weight", {experts, width, hidden}, matrix_type_, std::move(down));
   }
 
   const CheckpointConfig& config_;
-  const SafetensorsFolder& checkpoint_;
-  DType matrix_type_;
-  std::set<const Safetensor*> taken_;
-  std::vector<MappedTensor> mapped_;
+};
+
+class EncoderMapper : Mapper {
+ public:
+  EncoderMapper(const EncoderConfig& config, const SafetensorsFolder& checkpoint, DType matrix_type)
+      : Mapper(checkpoint, matrix_type), config_(config) {
+    for (const char* body : {"bert.", "roberta.", "nomic_bert."}) {
+      if (has(body + std::string("embeddings.word_embeddings.weight"))) body_ = body;
+    }
+  }
+
+  std::vector<MappedTensor> run() && {
+    add_embeddings();
+    for (int64_t layer = 0; layer < config_.layers; ++layer) {
+      const std::string to = fmt::format("blk.{}.", layer);
+      if (config_.family == Family::kNomic) {
+        add_nomic_layer(to, fmt::format("{}encoder.layers.{}.", body_, layer));
+      } else {
+        add_bert_layer(to, fmt::format("{}encoder.layer.{}.", body_, layer));
+      }
+    }
+    if (config_.is_reranker()) add_classifier();
+    // No embedding passes through the pooler, or through the heads that were used in training.
+    return finish(config_.architecture(), [&](std::string_view name) {
+      return name.starts_with(body_ + "pooler.") || name.starts_with("cls.predictions.") ||
+             name.starts_with("cls.seq_relationship.") || name.starts_with("lm_head.");
+    });
+  }
+
+ private:
+  using Family = EncoderConfig::Family;
+
+  void add_embeddings() {
+    const std::string from = body_ + "embeddings.";
+    const int64_t width = config_.width;
+    add_whole("token_embd", from + "word_embeddings", {config_.vocabulary, width}, matrix_type_);
+    add_whole("token_types", from + "token_type_embeddings", {config_.token_types, width}, DType::kF32);
+    if (config_.family == Family::kNomic) return add_norm("token_embd_norm", body_ + "emb_ln");
+    const int64_t first = config_.first_position, count = config_.context;
+    const Safetensor& positions = take(from + "position_embeddings.weight", {first + count, width});
+    add("position_embd.weight", {count, width}, DType::kF32, {{&positions, first, count}});
+    add_norm("token_embd_norm", from + "LayerNorm");
+  }
+
+  void add_bert_layer(const std::string& to, const std::string& from) {
+    const int64_t width = config_.width, hidden = config_.hidden;
+    add_linear(to + "attn_q", from + "attention.self.query", {width, width});
+    add_linear(to + "attn_k", from + "attention.self.key", {width, width});
+    add_linear(to + "attn_v", from + "attention.self.value", {width, width});
+    add_linear(to + "attn_output", from + "attention.output.dense", {width, width});
+    add_norm(to + "attn_output_norm", from + "attention.output.LayerNorm");
+    add_linear(to + "ffn_up", from + "intermediate.dense", {hidden, width});
+    add_linear(to + "ffn_down", from + "output.dense", {width, hidden});
+    add_norm(to + "layer_output_norm", from + "output.LayerNorm");
+  }
+
+  void add_nomic_layer(const std::string& to, const std::string& from) {
+    const int64_t width = config_.width, hidden = config_.hidden;
+    add_whole(to + "attn_qkv", from + "attn.Wqkv", {3 * width, width}, matrix_type_);
+    add_whole(to + "attn_output", from + "attn.out_proj", {width, width}, matrix_type_);
+    add_norm(to + "attn_output_norm", from + "norm1");
+    add_whole(to + "ffn_up", from + "mlp.fc11", {hidden, width}, matrix_type_);
+    add_whole(to + "ffn_gate", from + "mlp.fc12", {hidden, width}, matrix_type_);
+    add_whole(to + "ffn_down", from + "mlp.fc2", {width, hidden}, matrix_type_);
+    add_norm(to + "layer_output_norm", from + "norm2");
+  }
+
+  // The score is cls.output(tanh(cls(x))) in both families. llama.cpp's converter leaves BERT's `cls`, its pooler, out.
+  void add_classifier() {
+    const bool is_bert = config_.family == Family::kBert;
+    add_linear("cls", is_bert ? body_ + "pooler.dense" : "classifier.dense", {config_.width, config_.width});
+    add_linear("cls.output", is_bert ? "classifier" : "classifier.out_proj", {1, config_.width});
+  }
+
+  void add_linear(const std::string& name, const std::string& module, const Shape& shape) {
+    add_whole(name, module, shape, matrix_type_);
+    add_tensor(name + ".bias", module + ".bias", {shape[0]}, DType::kF32);
+  }
+
+  void add_norm(const std::string& name, const std::string& module) {
+    const bool from_tensorflow = has(module + ".gamma");
+    add_tensor(name + ".weight", module + (from_tensorflow ? ".gamma" : ".weight"), {config_.width}, DType::kF32);
+    add_tensor(name + ".bias", module + (from_tensorflow ? ".beta" : ".bias"), {config_.width}, DType::kF32);
+  }
+
+  const EncoderConfig& config_;
+  std::string body_;  // what the encoder's names start with in a checkpoint that has a head
 };
 
 }  // namespace
 
 std::vector<MappedTensor> map_tensors(const CheckpointConfig& config, const SafetensorsFolder& checkpoint,
                                       DType matrix_type) {
-  return Mapper(config, checkpoint, matrix_type).run();
+  return DecoderMapper(config, checkpoint, matrix_type).run();
+}
+
+std::vector<MappedTensor> map_tensors(const EncoderConfig& config, const SafetensorsFolder& checkpoint,
+                                      DType matrix_type) {
+  return EncoderMapper(config, checkpoint, matrix_type).run();
 }
 
 }  // namespace moraine

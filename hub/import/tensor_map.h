@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "hub/import/checkpoint_config.h"
+#include "hub/import/encoder_config.h"
 #include "hub/import/safetensors.h"
 
 namespace moraine {
@@ -27,6 +28,9 @@ struct MappedTensor {
 // Accounts for every tensor of the checkpoint: one that is missing, unknown or of the wrong shape is an Error. Matrices
 // get `matrix_type` if their rows are whole blocks of it, and otherwise keep their own. Norms and routers get F32.
 std::vector<MappedTensor> map_tensors(const CheckpointConfig& config, const SafetensorsFolder& checkpoint,
+                                      DType matrix_type);
+// An encoder's biases, and its tables of positions and token types, get F32 too.
+std::vector<MappedTensor> map_tensors(const EncoderConfig& config, const SafetensorsFolder& checkpoint,
                                       DType matrix_type);
 
 }  // namespace moraine

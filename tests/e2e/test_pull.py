@@ -550,8 +550,8 @@ def test_cached_safetensors_are_imported_offline(hub, checkpoint, pull, monkeypa
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, checkpoint, moraine):
-    hub.files["config.json"] = b'{"model_type": "bert"}'
-    assert_fails(moraine("pull", MODEL), 2, "bert")
+    hub.files["config.json"] = b'{"model_type": "mpnet"}'
+    assert_fails(moraine("pull", MODEL), 2, "mpnet")
     assert hub.storage.seen == []
 
 

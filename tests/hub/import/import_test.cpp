@@ -90,16 +90,19 @@ TEST(Importer, JudgesAModelByItsConfigAlone) {
   };
   EXPECT_NO_THROW(checking(R"("model_type": "mistral", "sliding_window": null)")());
   EXPECT_THAT(checking(R"("model_type": "mistral")"), IsRefused("sliding_window", "4096"));
-  EXPECT_THAT(checking(R"("model_type": "bert")"), IsRefused("bert", "qwen3_moe"));
+  EXPECT_THAT(checking(R"("model_type": "mpnet")"), IsRefused("mpnet", "qwen3_moe", "xlm-roberta"));
+  EXPECT_NO_THROW(checking(R"("model_type": "bert")")());
 }
 
 TEST(Importer, NeedsOneCopyOfTheWeightsAndTheTextFiles) {
   for (const char* name : {"config.json", "model.safetensors", "model-00001-of-00002.safetensors", "tokenizer.json",
-                           "model.safetensors.index.json", "generation_config.json", "chat_template.jinja"}) {
+                           "model.safetensors.index.json", "generation_config.json", "chat_template.jinja",
+                           "modules.json", "1_Pooling/config.json"}) {
     EXPECT_TRUE(is_needed_for_import(name)) << name;
   }
   for (const char* name : {"README.md", "pytorch_model.bin", "consolidated.safetensors", "adapter_model.safetensors",
-                           "original/model.safetensors", "onnx/config.json", "tokenizer.model"}) {
+                           "original/model.safetensors", "onnx/config.json", "tokenizer.model",
+                           "2_Dense/model.safetensors", "onnx/1_Pooling/config.json"}) {
     EXPECT_FALSE(is_needed_for_import(name)) << name;
   }
 }
