@@ -28,6 +28,12 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 std::vector<fs::path> sources_in(const fs::path& folder) {
   std::vector<fs::path> files = entries_of(folder);
   std::erase_if(files, [](const fs::path& file) { return !is_needed_for_import(file.filename().native()); });
+  for (const fs::path& entry : entries_of(folder)) {
+    const fs::path pooling = entry.filename() / "config.json";
+    if (std::error_code error; is_needed_for_import(pooling.native()) && fs::exists(folder / pooling, error)) {
+      files.push_back(folder / pooling);
+    }
+  }
   return files;
 }
 
@@ -54,11 +60,20 @@ std::string origin_of_folder(const fs::path& folder) {
 }
 
 ImportedModel::ImportedModel(const std::string& origin, const std::string& version, std::string name)
-    : name_(std::move(name)), path_(imports_root() / origin / version / (name_ + std::string(kImportSuffix))) {}
+    : name_(std::move(name)), folder_(imports_root() / origin / version) {}
+
+fs::path ImportedModel::path_at(DType type) const {
+  return folder_ / fmt::format("{}-{}.gguf", name_, info(type).name);
+}
+
+DType ImportedModel::type() const {
+  std::error_code error;
+  return fs::is_regular_file(path_at(DType::kF16), error) ? DType::kF16 : DType::kQ8_0;
+}
 
 bool ImportedModel::exists() const {
   std::error_code error;
-  return fs::is_regular_file(path_, error);
+  return fs::is_regular_file(path(), error);
 }
 
 SpaceNeed ImportedModel::space_for(uint64_t safetensors_bytes) const {
@@ -68,23 +83,24 @@ SpaceNeed ImportedModel::space_for(uint64_t safetensors_bytes) const {
 fs::path ImportedModel::make_from(const fs::path& folder) const {
   if (exists()) {
     bring_up_to_date(folder);
-    return path_;
+    return path();
   }
   check_importable(folder / "config.json");
-  const OpenFile lock = lock_file(path_.parent_path() / "lock", "importing " + quote(name_));
+  const OpenFile lock = lock_file(folder_ / "lock", "importing " + quote(name_));
   if (!exists()) import_from(folder);
-  return path_;
+  return path();
 }
 
 // An empty file, which says that the import is what this importer would write.
-fs::path ImportedModel::stamp() const { return path_.parent_path() / fmt::format("revision-{}", kImporterRevision); }
+fs::path ImportedModel::stamp() const { return folder_ / fmt::format("revision-{}", kImporterRevision); }
 
 void ImportedModel::import_from(const fs::path& folder) const {
   uint64_t bytes = 0;
   for (const fs::path& file : sources_in(folder)) bytes += is_safetensors(file) ? File(file).size() : 0;
   require_space({space_for(bytes)});
-  log::info("importing {} at Q8_0, once, to {}", quote(name_), quote(path_.native()));
-  import_to_gguf(folder, path_, name_);
+  const DType type = default_import_type(folder);
+  log::info("importing {} at {}, once, to {}", quote(name_), info(type).name, quote(path_at(type).native()));
+  import_to_gguf(folder, path_at(type), name_);
   try_replace_text(stamp(), "");
 }
 
@@ -92,8 +108,8 @@ void ImportedModel::bring_up_to_date(const fs::path& folder) const {
   std::error_code error;
   if (fs::exists(stamp(), error) || !is_checkpoint(folder)) return;
   try {
-    const OpenFile lock = lock_file(path_.parent_path() / "lock", "importing " + quote(name_));
-    if (has_current_header(folder, path_, name_)) {
+    const OpenFile lock = lock_file(folder_ / "lock", "importing " + quote(name_));
+    if (has_current_header(folder, path(), name_)) {
       try_replace_text(stamp(), "");
       return;
     }

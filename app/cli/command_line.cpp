@@ -207,9 +207,8 @@ void add_import(CLI::App& app) {
       ->type_name("")
       ->required();
   parser.add_option("OUTPUT", options.output, "The GGUF file to write")->type_name("")->required();
-  parser.add_option("--type", options.type, "How the matrices are stored")
-      ->transform(CLI::IsMember({"q8_0", "bf16", "f16"}, CLI::ignore_case))
-      ->capture_default_str();
+  parser.add_option("--type", options.type, "How the matrices are stored; by default q8_0, or f16 for an encoder")
+      ->transform(CLI::IsMember({"q8_0", "bf16", "f16"}, CLI::ignore_case));
   parser.add_flag("--force", options.force, "Replace OUTPUT if it exists");
 }
 

@@ -94,7 +94,7 @@ void doctor_command(const DoctorOptions& options);
 
 struct ImportCommandOptions {
   std::string folder, output;
-  std::string type = "q8_0";
+  std::string type;  // empty for the model's default
   bool force = false;
 };
 void import_command(const ImportCommandOptions& options);

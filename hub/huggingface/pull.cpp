@@ -58,7 +58,18 @@ class Pull {
   }
 
  private:
-  bool import_would_do() const { return reference_.quant.empty() || ascii::lower(reference_.quant) == "q8_0"; }
+  bool import_would_do(DType type) const {
+    return reference_.quant.empty() || ascii::lower(reference_.quant) == ascii::lower(info(type).name);
+  }
+
+  [[noreturn]] void refuse_quant(std::string_view imported_at) const {
+    bad_input("{} has no quant {}: it has only safetensors, which are imported at {}", reference_.repository,
+              quote(reference_.quant), imported_at);
+  }
+
+  void require_quant(DType imported_at) const {
+    if (!import_would_do(imported_at)) refuse_quant(quote(info(imported_at).name));
+  }
 
   ImportedModel import_of(const std::string& commit) const { return {cache_.folder_name(), commit, reference_.name()}; }
 
@@ -93,7 +104,7 @@ class Pull {
       }
       return snapshot / variant.path;
     }
-    if (const ImportedModel model = import_of(commit); import_would_do() && model.exists())
+    if (const ImportedModel model = import_of(commit); model.exists() && import_would_do(model.type()))
       return model.make_from(snapshot);
     return std::nullopt;
   }
@@ -108,7 +119,8 @@ class Pull {
     }
     for (const std::string& commit : commits) {
       const fs::path folder = cache_.snapshot(commit);
-      if (import_would_do() && is_checkpoint(folder)) return import_of(commit).make_from(folder);
+      if (is_checkpoint(folder) && import_would_do(default_import_type(folder)))
+        return import_of(commit).make_from(folder);
     }
     return std::nullopt;
   }
@@ -199,19 +211,19 @@ class Pull {
     if (std::ranges::none_of(files, is_config) || std::ranges::none_of(files, is_weights)) {
       bad_input("{} holds no GGUF model, and no safetensors with a config.json", reference_.repository);
     }
-    if (!import_would_do()) {
-      bad_input("{} has no quant {}: it has only safetensors, which are imported at 'Q8_0'", reference_.repository,
-                quote(reference_.quant));
-    }
+    if (!import_would_do(DType::kQ8_0) && !import_would_do(DType::kF16))
+      refuse_quant("'Q8_0', or an encoder's at 'F16'");
     // Weights come last, so that a snapshot which has them all lacks no template or other optional file.
     std::ranges::partition(files, std::not_fn(is_weights));
     const std::vector<Cache::Entry> entries = entries_for(remote, files);
     const ImportedModel model = import_of(remote.commit());
     const fs::path folder = cache_.snapshot(remote.commit());
+    if (model.exists()) require_quant(model.type());
     if (!model.exists() || refresh_ == Refresh::kVerify) {
       cache_.create();
       download(remote, {*std::ranges::find_if(entries, is_config, &Cache::Entry::file)});
       check_importable(folder / "config.json");
+      require_quant(default_import_type(folder));
       if (header_only_ != nullptr && bytes_to_download(entries) > 0) {
         bad_input("{} has no GGUF header to read until its safetensors ({}) are imported: `moraine pull` it first",
                   reference_.repository, format_bytes(bytes_to_download(entries)));

@@ -69,7 +69,8 @@ bool open_model(Holding& holding, const RunCheck& check) {
 bool add_imports(Holding& holding, const fs::path& origin) {
   const Paths files = files_below(origin);
   for (const fs::path& file : files) {
-    if (file.native().ends_with(kImportSuffix)) holding.revisions.push_back(file);
+    if (file.native().ends_with("-Q8_0.gguf") || file.native().ends_with("-F16.gguf"))
+      holding.revisions.push_back(file);
     if (file.filename() == "lock") holding.locks.push_back(file);
   }
   append(holding.files, files);
@@ -287,7 +288,7 @@ std::optional<Holding> import_of_folder(const fs::path& origin, const RunCheck& 
   if (!holding.model.name.starts_with(kFolderOrigin) || !add_imports(holding, origin)) return std::nullopt;
   if (!holding.revisions.empty()) {
     std::string name = holding.revisions.front().filename();
-    name.erase(name.size() - kImportSuffix.size());
+    name.erase(name.rfind('-'));
     if (is_safe_path(name)) holding.model.name = name;
   }
   open_import(holding, check);

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from checkpoint import Checkpoint
+from checkpoint import Checkpoint, read_gguf
+from encoder_checkpoint import POOLING, EncoderCheckpoint, module
 from harness import MODELS, ROOT, TIMEOUT, wait_for
 from mock_hub import Answer, Hub, Site, as_json, sha256
 from model_copy import Copy
@@ -560,6 +561,42 @@ def test_an_unsupported_tokenizer_is_refused_before_the_weights(hub, checkpoint,
     hub.files["tokenizer.json"] = json.dumps(tokenizer).encode()
     assert_fails(moraine("pull", MODEL), 2, "normalizer")
     assert hub.storage.seen == []
+
+
+@pytest.fixture
+def encoder(hub, tmp_path):
+    """A folder of sentence-transformers, which the hub has too."""
+    folder = EncoderCheckpoint("bert-cls").write(tmp_path / "encoder")
+    hub.files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
+    return folder
+
+
+def test_an_encoder_is_imported_at_f16_with_its_pooling(hub, encoder, moraine, pull, repository, monkeypatch):
+    needed = set(hub.files)
+    hub.files |= {"pytorch_model.bin": DATA, "onnx/model.onnx": DATA, "openvino/config.json": DATA}
+    assert_fails(moraine("pull", f"{MODEL}:Q8_0"), 2, "imported at 'F16'")
+    path = pull()
+    keys = read_gguf(path)[0]
+    assert (path.name, keys["general.file_type"], keys["bert.pooling_type"]) == ("model-F16.gguf", 1, 2)
+    snapshot = repository / "snapshots" / hub.commit
+    assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*.*")} == needed
+    assert pull(f"{MODEL}:f16") == path
+    assert_fails(moraine("pull", f"{MODEL}:Q8_0"), 2, "imported at 'F16'")
+    path.unlink()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert read_gguf(pull())[0] == keys
+
+
+def test_a_dense_module_is_refused_before_the_weights(hub, encoder, moraine):
+    hub.files["modules.json"] = json.dumps([module("Dense", "2_Dense")]).encode()
+    assert_fails(moraine("pull", MODEL), 2, "Dense")
+    assert hub.storage.seen == []
+
+
+def test_a_folder_is_imported_again_when_its_pooling_changes(encoder, pull):
+    assert read_gguf(pull(encoder))[0]["bert.pooling_type"] == 2
+    (encoder / POOLING).write_text('{"pooling_mode": "mean"}')
+    assert read_gguf(pull(encoder))[0]["bert.pooling_type"] == 1
 
 
 def test_an_older_import_still_opens_without_its_safetensors(hub, checkpoint, pull, moraine, repository):
