@@ -23,7 +23,8 @@ SANITIZED = LSAN_OPTIONS='suppressions="$(CURDIR)/cmake/not_leaks.txt":print_sup
 THREAD_SANITIZED = TSAN_OPTIONS=halt_on_error=1 MORAINE_BIN=build-tsan/moraine $(FIXED_ADDRESSES)
 CLANG_FLAGS = -G Ninja -DMORAINE_CUDA=OFF -DMORAINE_BENCH=OFF -DCMAKE_CXX_COMPILER=clang++-19 \
 	-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld-19 -DCMAKE_MODULE_LINKER_FLAGS=-fuse-ld=lld-19
-THREAD_E2E = $(addprefix tests/e2e/test_server_,chat.py fairness.py sharing.py shutdown.py waiting.py)
+THREAD_E2E = $(addprefix tests/e2e/test_server_,chat.py fairness.py sharing.py shutdown.py waiting.py) \
+	tests/e2e/test_several_models.py
 QUICK_E2E = $(addprefix tests/e2e/test_,oracle.py cli.py server_chat.py server_openai.py server_anthropic.py server_ollama.py)
 TARGETS = all
 CXX_FILES = $(shell find . \( -path './build*' -o -path './.*' \) -prune -o -type f \

@@ -1,9 +1,10 @@
-// Words with form feeds between them. They are read as a command line, as names of models, as the lines of a chat, and
-// as the pieces of a server's stream.
+// Words with form feeds between them. They are read as a command line, as names of models, as the lines of a chat, as
+// the pieces of a server's stream, and as durations.
 #include <algorithm>
 #include <string>
 #include <vector>
 
+#include "app/api/keep_alive.h"
 #include "app/cli/chat_input.h"
 #include "app/cli/event_stream.h"
 #include "app/cli/foreign_words.h"
@@ -56,6 +57,10 @@ void try_input(Input input) {
   try_command_line(words);
   try_chat(words);
   try_events(words);
+  for (const std::string& word : words) {
+    const double seconds = api::parse_duration(word).value_or(0);
+    require(word.starts_with('-') ? seconds <= 0 : seconds >= 0, word);
+  }
 }
 
 }  // namespace moraine::fuzz

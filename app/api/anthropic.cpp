@@ -113,7 +113,7 @@ class MessageWriter final : public ReplyWriter {
             {"stop_sequence", nullptr},      {"usage", describe_usage(replies.total())}};
   }
 
-  const std::string& model_;
+  std::string model_;
 };
 
 std::string_view error_type(int status) {

@@ -49,7 +49,7 @@ class ChoicesWriter : public ReplyWriter {
   Json summary(std::string_view object, const chat::Replies& replies) const;
 
   const Tokenizer& tokenizer_;
-  const std::string& model_;
+  std::string model_;
   Names names_;
   std::string id_;
   int64_t created_ = std::time(nullptr);

@@ -101,6 +101,7 @@ std::string pull_argument(std::string_view name) {
 }  // namespace
 
 void list_models(const Call& call) {
+  call.model.lineup().refresh();
   Json data = Json::array(), entries = Json::array();
   for (const serving::ServedModel* model : call.model.lineup().all()) {
     data.push_back(describe_model(call, *model, model->name()));
@@ -119,6 +120,7 @@ void get_model(const Call& call) {
 }
 
 void ollama_tags(const Call& call) {
+  call.model.lineup().refresh();
   Json entries = Json::array();
   for (const serving::ServedModel* model : call.model.lineup().all()) entries.push_back(ollama_entry(model->info()));
   send_plain(call, {{"models", entries}});

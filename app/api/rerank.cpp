@@ -32,8 +32,7 @@ void rerank(const Call& call) {
   batch.run(reply, 0, [&](size_t index, const std::vector<float>& score) { scores[index] = score.at(0); });
   std::vector<size_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](size_t i) { return std::isnan(scores[i]) ? -INFINITY : scores[i]; });
+  std::ranges::sort(order, {}, [&](size_t i) { return std::pair(std::isnan(scores[i]) ? INFINITY : -scores[i], i); });
   order.resize(std::min(top, order.size()));
 
   Json results = Json::array();

@@ -62,7 +62,8 @@ class Runner {
  private:
   std::vector<TokenId> random_tokens(int count) {
     std::vector<TokenId> tokens(count);
-    for (TokenId& token : tokens) token = static_cast<TokenId>(random_() % engine_.info().vocabulary);
+    const int vocabulary = engine_.info().vocabulary;
+    for (TokenId& token : tokens) token = static_cast<TokenId>(random_() % vocabulary);
     return tokens;
   }
 

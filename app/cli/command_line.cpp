@@ -84,7 +84,7 @@ CLI::Option* add_optional(CLI::App& command, const std::string& name, std::optio
 
 void add_serve(CLI::App& app) {
   auto [parser, options] = add_command<ServeOptions>(
-      app, "serve", "Serve a model with the OpenAI, Anthropic and Ollama APIs", serve_command);
+      app, "serve", "Serve a model, or all that are stored, with the OpenAI, Anthropic and Ollama APIs", serve_command);
   add_optional(parser, "--host", options.host, "The address to listen on (default 127.0.0.1)")->take_last();
   add_number<int>(parser, "--port", options.port, {0, 65535}, "The port (default 8080); 0 takes any free one");
 }
@@ -153,6 +153,16 @@ void add_profile(CLI::App& app) {
                      fmt::format("How long to watch the server (default {})", profile::kDefaultSeconds));
   add_number<int>(parser, "--prompt", options.prompt, {1, kCounts.highest}, "The prompt's length (default 512)");
   add_number<int>(parser, "--generate", options.generate, kCounts, "Tokens to decode (default 64)");
+}
+
+void add_perplexity(CLI::App& app) {
+  auto [parser, options] = add_command<PerplexityOptions>(
+      app, "perplexity", "Score a text, to judge a quant or a kv.type", perplexity_command);
+  parser.add_option("TEXTFILE", options.text_file, "The text")->type_name("")->required();
+  add_optional(parser, "--against", options.against,
+               "Adds the KL divergence from this reference: a model, or kv.type=f16")
+      ->type_name("OTHER");
+  parser.add_flag("--json", options.json, "Print one JSON object");
 }
 
 void add_plan(CLI::App& app) {
@@ -245,7 +255,9 @@ void add_tools(CLI::App& app) {
 // For the end of a command's --help.
 void add_examples(CLI::App& app) {
   const std::map<std::string, std::vector<const char*>> examples = {
-      {"serve", {"model.gguf", "--config moraine.toml --host 0.0.0.0 --set server.api_key=KEY"}},
+      {"serve",
+       {"", "model.gguf --set models.embedder.path=bge-m3.gguf",
+        "--config moraine.toml --host 0.0.0.0 --set server.api_key=KEY"}},
       {"run",
        {"model.gguf", R"(model.gguf "Why is the sky blue?" --temperature 0)", "model.gguf Summarise < notes.txt",
         "--url http://127.0.0.1:8080"}},
@@ -259,6 +271,8 @@ void add_examples(CLI::App& app) {
       {"doctor", {"--config moraine.toml"}},
       {"bench", {"model.gguf --prompt 512,1024 --generate 64"}},
       {"profile", {"model.gguf --output report", "--url http://127.0.0.1:8080 --seconds 10"}},
+      {"perplexity",
+       {"q4.gguf text.txt --against q8.gguf", "model.gguf text.txt --set kv.type=q8_0 --against kv.type=f16"}},
       {"kv", {"list", "verify --config moraine.toml"}},
       {"config", {"> moraine.toml"}},
       {"tokenize", {"model.gguf < prompt.txt"}},
@@ -266,7 +280,7 @@ void add_examples(CLI::App& app) {
   };
   for (const auto& [name, lines] : examples) {
     std::string text = "Examples:";
-    for (const char* line : lines) text += fmt::format("\n  moraine {} {}", name, line);
+    for (const char* line : lines) text += fmt::format("\n  moraine {}{}{}", name, *line == 0 ? "" : " ", line);
     app.get_subcommand(name)->footer(text);
   }
 }
@@ -296,6 +310,7 @@ void parse_and_run(const std::vector<std::string>& arguments) {
   add_doctor(app);
   add_bench(app);
   add_profile(app);
+  add_perplexity(app);
   add_import(app);
   add_kv(app);
   add_tools(app);

@@ -54,6 +54,13 @@ struct ProfileOptions : ModelOptions {
 };
 void profile_command(const ProfileOptions& options);
 
+struct PerplexityOptions : ModelOptions {
+  std::string text_file;
+  std::optional<std::string> against;
+  bool json = false;
+};
+void perplexity_command(const PerplexityOptions& options);
+
 struct PlanOptions : ModelOptions {
   std::string machine_file;
   bool json = false;

@@ -37,9 +37,13 @@ Config read_any_settings(const ModelOptions& options) {
   return config;
 }
 
+void require_model(const Config& config) {
+  if (config.model.path.empty()) bad_input("no model: give MODEL, or set model.path");
+}
+
 Config read_settings(const ModelOptions& options) {
   Config config = read_any_settings(options);
-  if (config.model.path.empty()) bad_input("no model: give MODEL, or set model.path");
+  require_model(config);
   return config;
 }
 

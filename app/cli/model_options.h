@@ -20,8 +20,9 @@ struct ModelOptions : ConfigOptions {
 
 // The configuration, whose model.path is MODEL if that was given.
 Config read_settings(const ModelOptions& options);
-// As that, where model.path may be empty.
+// The two halves of that: the second refuses an empty model.path.
 Config read_any_settings(const ModelOptions& options);
+void require_model(const Config& config);
 
 // Makes speculation.model ready to open, if it is to be used. `header_only` is as for locate_model().
 void locate_drafter(Config& config, hub::HeaderOnlyFiles* header_only);

@@ -1,7 +1,11 @@
+#include <fmt/ranges.h>
+
 #include "app/cli/commands.h"
+#include "app/cli/plan_company.h"
 #include "app/cli/plan_table.h"
 #include "app/cli/process.h"
 #include "app/cli/wrap.h"
+#include "engine/encode/encoder_hosting.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
 #include "engine/plan/report.h"
@@ -108,10 +112,12 @@ std::string as_text(const DoesNotFit& refusal) {
   return text + "\n";
 }
 
-void show(const ModelFile& file, const PlanInputs& inputs, bool json, const std::function<Plan()>& make) {
+// `make` gives the plan as JSON or as text, whichever is wanted.
+void show(bool json, const PlannedCompany& others, const std::function<Json()>& make) {
   try {
-    const Plan plan = make();
-    print(json ? to_text(as_json(inputs, plan), 2) + "\n" : plan_table(file, inputs, plan));
+    Json plan = make();
+    if (json) plan["models"] = others.models;
+    print(json ? to_text(plan, 2) + "\n" : plan.get<std::string>() + others.text);
   } catch (const DoesNotFit& refusal) {
     const Json object = {{"fits", false}, {"reason", refusal.reason()}, {"try", refusal.settings()}};
     print(json ? to_text(object, 2) + "\n" : as_text(refusal));
@@ -120,26 +126,67 @@ void show(const ModelFile& file, const PlanInputs& inputs, bool json, const std:
   }
 }
 
-}  // namespace
+Json describe_encoder(const EngineInfo& info, const EncoderPlan& plan, bool json) {
+  if (json) {
+    return {{"fits", true},
+            {"device", name(plan.choice.kind)},
+            {"kind", name(info.kind)},
+            {"context", plan.context},
+            {"gpus", plan.has_gpu() ? Json::array({describe(plan.gpu)}) : Json::array()},
+            {"host", describe(plan.host)}};
+  }
+  return fmt::format("It fits: {} ({}, {}), an encoder for {}.\n\n{}\n", quote(info.model_name), info.architecture,
+                     format_bytes(info.facts.file_bytes), info.kind == ModelKind::kRerank ? "reranking" : "embeddings",
+                     fmt::join(moraine::describe(plan), "\n"));
+}
 
-void plan_command(const PlanOptions& options) {
-  Config config = read_settings(options);
-  hub::HeaderOnlyFiles header_only, drafter_header;
-  locate_drafter(config, &drafter_header);
-  const ModelFile file(locate_model(config.model.path, hub::Refresh::kNever, &header_only));
+void show_encoder(const Config& config, const std::optional<Machine>& described, const PlannedCompany& others,
+                  bool json) {
+  const EncoderHosting encoder(config);
+  show(json, others, [&] {
+    if (described)
+      return describe_encoder(encoder.describe(), encoder.plan(in_company(*described, others.company)), json);
+    Devices devices(config, encoder.scope());
+    devices.join(others.company);
+    return describe_encoder(encoder.describe(), encoder.plan_here(devices), json);
+  });
+}
+
+void show_decoder(const Config& config, const std::optional<Machine>& described, const PlannedCompany& others,
+                  bool json) {
+  const ModelFile file(config.model.path);
   const ModelText text(file, config.model.chat_template);     // Refuses the tokenizers and templates that serve would.
   sampling_defaults(config.sampling, file.files.metadata());  // Refuses the sampling values that serve would.
   const std::unique_ptr<ModelFile> drafter = open_drafter(file, config);
   const ModelOutline model = outline_of(file, drafter.get());
-  if (!options.machine_file.empty()) {
-    const Machine machine = machine_from(read_machine_file(options.machine_file), config);
-    return show(file, {model, machine, config}, options.json, [&] { return make_plan(model, machine, config); });
+  const auto spell = [&](const Machine& machine, const Plan& plan) {
+    return json ? as_json({model, machine, config}, plan) : Json(plan_table(file, {model, machine, config}, plan));
+  };
+  if (described) {
+    const Machine machine = in_company(*described, others.company);
+    return show(json, others, [&] { return spell(machine, make_plan(model, machine, config)); });
   }
   Devices devices(config, scope_of(file, config, drafter.get()));
+  devices.join(others.company);
   devices.learn_host_rate();
   devices.learn_decode_rate(model);
   devices.recall_disk_rate(file.files);
-  show(file, {model, devices.machine(), config}, options.json, [&] { return plan_here(model, devices, config); });
+  show(json, others, [&] { return spell(devices.machine(), plan_here(model, devices, config)); });
+}
+
+}  // namespace
+
+void plan_command(const PlanOptions& options) {
+  Config config = read_any_settings(options);
+  if (config.models.empty()) require_model(config);
+  hub::HeaderOnlyFiles header_only, drafter_header;
+  locate_drafter(config, &drafter_header);
+  if (!config.model.path.empty())
+    config.model.path = locate_model(config.model.path, hub::Refresh::kNever, &header_only);
+  std::optional<Machine> described;
+  if (!options.machine_file.empty()) described = machine_from(read_machine_file(options.machine_file), config);
+  const PlannedCompany others(config, described);
+  (is_encoder(config.model.path) ? show_encoder : show_decoder)(config, described, others, options.json);
 }
 
 }  // namespace moraine::cli

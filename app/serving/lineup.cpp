@@ -4,7 +4,7 @@
 
 #include "core/ascii.h"
 #include "core/log.h"
-#include "engine/encode/encoder.h"
+#include "engine/encode/encoder_model.h"
 #include "engine/runtime.h"
 #include "io/config/sampling_keys.h"
 
@@ -56,8 +56,10 @@ int one_context(const ServedModel& model) {
 
 Lineup::Lineup(Config config, std::shared_ptr<Runtime> runtime, Discover discover)
     : config_(std::move(config)), runtime_(std::move(runtime)) {
-  if (config_.model.path.empty() && (config_.model.name || !config_.model.chat_template.empty())) {
-    bad_input("model.name and model.chat_template are for one model: give MODEL, or set model.path");
+  const bool is_for_one =
+      config_.model.name || !config_.model.chat_template.empty() || !config_.speculation.model.empty();
+  if (config_.model.path.empty() && is_for_one) {
+    bad_input("model.name, model.chat_template and speculation.model are for one model: give MODEL, or set model.path");
   }
   if (!config_.model.path.empty() || !config_.models.empty()) {
     add_configured();
@@ -131,11 +133,14 @@ void Lineup::add_configured() {
   main_ = served_.front();
 }
 
-// Models are pulled and removed while the server runs, so it looks again, but not for every request.
+// Looking reads every model's header, and a client may send an unknown name with each request, so it is rationed.
 void Lineup::add_stored() {
   if (!discover_ || Clock::now() < next_look_) return;
+  const Clock::time_point start = Clock::now();
+  std::vector<Config::Model> found = discover_();
+  const Clock::duration pause = std::max<Clock::duration>(std::chrono::milliseconds(200), 10 * (Clock::now() - start));
   served_.clear();
-  for (Config::Model& stored : discover_()) {
+  for (Config::Model& stored : found) {
     const auto is_same = [&](const ServedModel& model) {
       return model.config().model.name == stored.name && model.config().model.path == stored.path;
     };
@@ -148,8 +153,8 @@ void Lineup::add_stored() {
     served_.push_back(&*model);
   }
   main_ = std::ranges::count_if(served_, writes) == 1 ? *std::ranges::find_if(served_, writes) : nullptr;
-  std::ranges::stable_partition(served_, [&](const ServedModel* model) { return model == main_; });
-  next_look_ = Clock::now() + std::chrono::seconds(1);
+  if (std::erase(served_, main_) > 0) served_.insert(served_.begin(), main_);
+  next_look_ = Clock::now() + pause;
 }
 
 // Which stored model will be asked for is not known, so there room is kept for the largest encoder of each kind.
@@ -157,7 +162,8 @@ std::vector<ServedModel*> Lineup::plan_together(const Machine& machine) {
   std::vector<ServedModel*> small = all();
   ServedModel* const main_model = is_configured() ? main() : nullptr;
   std::erase_if(small, [&](const ServedModel* model) { return model == main_model || !model->has_opened(); });
-  std::ranges::stable_sort(small, {}, [](const ServedModel* model) { return model->info().facts.file_bytes; });
+  std::ranges::sort(small, {},
+                    [](const ServedModel* model) { return std::pair(model->info().facts.file_bytes, model->name()); });
   if (!is_configured()) {
     const std::vector<ServedModel*> sorted = std::exchange(small, {});
     for (const ModelKind kind : {ModelKind::kEmbedding, ModelKind::kRerank}) {
@@ -189,9 +195,13 @@ std::vector<ServedModel*> Lineup::plan_together(const Machine& machine) {
   return companions_;
 }
 
-std::vector<ServedModel*> Lineup::all() {
+void Lineup::refresh() {
   const std::lock_guard lock(mutex_);
   add_stored();
+}
+
+std::vector<ServedModel*> Lineup::all() {
+  const std::lock_guard lock(mutex_);
   std::vector<ServedModel*> models = served_;
   if (!is_configured()) std::erase_if(models, [](const ServedModel* model) { return !model->has_opened(); });
   return models;
@@ -210,7 +220,7 @@ ServedModel* Lineup::find(std::string_view name) {
     }
     return quants.size() == 1 ? quants.front() : nullptr;
   };
-  if (ServedModel* model = look()) return model;
+  if (ServedModel* model = look(); model != nullptr || (name.empty() && !served_.empty())) return model;
   add_stored();
   return look();
 }

@@ -34,6 +34,8 @@ class Lineup {
 
   // The main model comes first.
   std::vector<ServedModel*> all();
+  // Notices stored models that have come or gone. find() does so too, for a name that it does not know.
+  void refresh();
   // Null if there is none. Letter case and ":latest" do not count.
   ServedModel* find(std::string_view name);
   // Stored models have a main one only if just one of them writes text.

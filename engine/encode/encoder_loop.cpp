@@ -4,7 +4,7 @@
 
 namespace moraine {
 
-EncoderLoop::EncoderLoop(StepThread& thread, const Encoder& encoder, Backend& backend, const OpLimits& limits,
+EncoderLoop::EncoderLoop(StepThread& thread, const EncoderModel& encoder, Backend& backend, const OpLimits& limits,
                          int batch_rows)
     : thread_(thread),
       backend_(backend),

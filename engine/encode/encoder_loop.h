@@ -17,7 +17,8 @@ class EncoderLoop final : private StepThread::Lane {
   static constexpr int kQueueLimit = 4096;
 
   // A batch stops growing at `batch_rows` tokens.
-  EncoderLoop(StepThread& thread, const Encoder& encoder, Backend& backend, const OpLimits& limits, int batch_rows);
+  EncoderLoop(StepThread& thread, const EncoderModel& encoder, Backend& backend, const OpLimits& limits,
+              int batch_rows);
   // Cancels what is left.
   ~EncoderLoop();
 

@@ -23,7 +23,7 @@ void require_room(const Plan::Budget& budget, std::string_view memory, std::vect
 // Beside other models, the memory for requests is theirs, and so is most of the driver's reserve, since an encoder
 // records no graphs.
 EncoderPlan plan_encoder(const EncoderFile& file, const Machine& machine, const Config& config) {
-  const Encoder& encoder = *file.encoder;
+  const EncoderModel& encoder = *file.encoder;
   const int trained = encoder.shape().trained_context;
   if (config.model.context > trained) {
     bad_input("the context is set to {}, but this encoder takes at most {} tokens", *config.model.context, trained);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/encode/encoder.h"
+#include "engine/encode/encoder_model.h"
 #include "engine/plan/plan.h"
 #include "engine/plan/scratch.h"
 

@@ -14,9 +14,9 @@ EncoderRunner::Inputs::Inputs(Carver& carver, const OpLimits& limits)
       first_rows(carver.take<int32_t>(limits.sequences)),
       bytes(carver.used()) {}
 
-EncoderRunner::DeviceMemory::DeviceMemory(Carver&& carver, const Encoder& encoder, const OpLimits& limits)
+EncoderRunner::DeviceMemory::DeviceMemory(Carver&& carver, const EncoderModel& encoder, const OpLimits& limits)
     : inputs(carver, limits),
-      blocks(limits.rows / Encoder::kBlockTokens + limits.sequences),
+      blocks(limits.rows / EncoderModel::kBlockTokens + limits.sequences),
       table(carver.take<std::byte*>(blocks)),
       keys(carver.take<std::byte>(blocks * encoder.layout().slice_bytes())),
       states(carver.take<float>(size_t{1} * limits.rows * limits.width)),
@@ -29,7 +29,7 @@ EncoderRunner::HostMemory::HostMemory(Carver&& carver, const OpLimits& limits)
       results(carver.take<float>(size_t{1} * limits.rows * limits.width)),
       bytes(carver.used()) {}
 
-OpLimits EncoderRunner::limits_for(const Encoder& encoder, int rows) {
+OpLimits EncoderRunner::limits_for(const EncoderModel& encoder, int rows) {
   constexpr int kMostInputs = 64;
   const ModelShape& shape = encoder.shape();
   return {.rows = std::max(rows, kMostInputs),
@@ -42,14 +42,14 @@ OpLimits EncoderRunner::limits_for(const Encoder& encoder, int rows) {
           .vocabulary = 1};
 }
 
-size_t EncoderRunner::device_bytes(const Encoder& encoder, const OpLimits& limits) {
+size_t EncoderRunner::device_bytes(const EncoderModel& encoder, const OpLimits& limits) {
   return DeviceMemory(Carver(), encoder, limits).bytes;
 }
 
 size_t EncoderRunner::host_bytes(const OpLimits& limits) { return HostMemory(Carver(), limits).bytes; }
 
 // The table lists the blocks in order and has a stride of 1, so an input's slot is the number of its first block.
-EncoderRunner::EncoderRunner(const Encoder& encoder, Backend& backend, const OpLimits& limits)
+EncoderRunner::EncoderRunner(const EncoderModel& encoder, Backend& backend, const OpLimits& limits)
     : encoder_(encoder),
       backend_(backend),
       limits_(limits),
@@ -84,7 +84,7 @@ void EncoderRunner::begin(std::span<const Input> inputs) {
       staged.last_positions[rows_] = count - 1;
       staged.slots[rows_] = slot;
     }
-    slot += ceil_div(count, Encoder::kBlockTokens);
+    slot += ceil_div(count, EncoderModel::kBlockTokens);
   }
   backend_.upload(device_buffer_.get(), host_buffer_.get(), staged.bytes);
   backend_.announce(Decoding::kNoRows);

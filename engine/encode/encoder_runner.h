@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/carver.h"
-#include "engine/encode/encoder.h"
+#include "engine/encode/encoder_model.h"
 
 namespace moraine {
 
@@ -15,11 +15,11 @@ class EncoderRunner {
   };
 
   // For batches of so many tokens, which are at least the longest input's.
-  static OpLimits limits_for(const Encoder& encoder, int rows);
-  static size_t device_bytes(const Encoder& encoder, const OpLimits& limits);
+  static OpLimits limits_for(const EncoderModel& encoder, int rows);
+  static size_t device_bytes(const EncoderModel& encoder, const OpLimits& limits);
   static size_t host_bytes(const OpLimits& limits);
 
-  EncoderRunner(const Encoder& encoder, Backend& backend, const OpLimits& limits);
+  EncoderRunner(const EncoderModel& encoder, Backend& backend, const OpLimits& limits);
 
   // Starts a batch, within the limits, and forgets any that was under way.
   void begin(std::span<const Input> inputs);
@@ -44,7 +44,7 @@ class EncoderRunner {
     size_t bytes;
   };
   struct DeviceMemory {
-    DeviceMemory(Carver&& carver, const Encoder& encoder, const OpLimits& limits);
+    DeviceMemory(Carver&& carver, const EncoderModel& encoder, const OpLimits& limits);
 
     Inputs inputs;
     int blocks;
@@ -66,7 +66,7 @@ class EncoderRunner {
   EncoderStep step() const;
   std::vector<float> pool(const Segment& input) const;
 
-  const Encoder& encoder_;
+  const EncoderModel& encoder_;
   Backend& backend_;
   const OpLimits limits_;
   Buffer device_buffer_;

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "engine/encode/encoder.h"
+#include "engine/encode/encoder_model.h"
 #include "engine/models/families.h"
 #include "engine/models/ollama_layout.h"
 #include "engine/models/unread_keys.h"

@@ -1,7 +1,5 @@
 #include "io/config/toml_file.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -11,33 +9,9 @@
 #include "io/file/file.h"
 
 namespace moraine {
-namespace {
-
-// What Notepad calls "Unicode", and PowerShell's > writes. `text` starts with its byte-order mark.
-std::string from_utf16(std::string text, const std::filesystem::path& file) {
-  std::string result(2 * text.size(), '\0');
-  char* in = text.data();
-  char* out = result.data();
-  size_t in_left = text.size();
-  size_t out_left = result.size();
-  if (iconv_t converter = iconv_open("UTF-8", "UTF-16"); reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &in, &in_left, &out, &out_left);
-    iconv_close(converter);
-  }
-  result.resize(result.size() - out_left);
-  if (in_left > 0) {
-    bad_input("{} line {}: cannot be read as UTF-16: save it again as UTF-8", quote(file.native()),
-              std::ranges::count(result, '\n') + 1);
-  }
-  return result;
-}
-
-}  // namespace
-
 toml::table parse_toml_file(const std::filesystem::path& file) {
   constexpr size_t kLongestFile = 64 * kKiB;
-  std::string text = read_text(file, kLongestFile);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(std::move(text), file);
+  const std::string text = read_text(file, kLongestFile);
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {

@@ -1,6 +1,7 @@
 #include "io/file/file.h"
 
 #include <fcntl.h>
+#include <iconv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -113,6 +114,29 @@ void File::ends_early(uint64_t offset) const {
   bad_input("{} has no byte {}: it was truncated while in use", quote(path_.native()), offset);
 }
 
+namespace {
+
+// What Notepad calls "Unicode", and PowerShell's > writes. `text` starts with its byte-order mark.
+std::string from_utf16(std::string text, const std::filesystem::path& file) {
+  std::string result(2 * text.size(), '\0');
+  char* in = text.data();
+  char* out = result.data();
+  size_t in_left = text.size();
+  size_t out_left = result.size();
+  if (iconv_t converter = iconv_open("UTF-8", "UTF-16"); reinterpret_cast<intptr_t>(converter) != -1) {
+    iconv(converter, &in, &in_left, &out, &out_left);
+    iconv_close(converter);
+  }
+  result.resize(result.size() - out_left);
+  if (in_left > 0) {
+    bad_input("{} line {}: cannot be read as UTF-16: save it again as UTF-8", quote(file.native()),
+              std::ranges::count(result, '\n') + 1);
+  }
+  return result;
+}
+
+}  // namespace
+
 std::string read_text(const std::filesystem::path& path, size_t limit) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (!file) bad_input("cannot open {}: {}", quote(path.native()), system_message(errno));
@@ -125,6 +149,7 @@ std::string read_text(const std::filesystem::path& path, size_t limit) {
     if (text.size() > limit) bad_input("{} is longer than the limit of {}", quote(path.native()), format_bytes(limit));
   }
   if (std::ferror(file.get()) != 0) bad_input("cannot read {}: {}", quote(path.native()), system_message(errno));
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return from_utf16(std::move(text), path);
   text.erase(0, utf8_mark_bytes(text));
   return text;
 }

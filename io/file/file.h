@@ -57,7 +57,7 @@ class File {
   std::array<int64_t, 6> identity_{};
 };
 
-// The whole of a text file or pipe, without a UTF-8 byte-order mark. One longer than `limit` bytes is refused.
+// The whole of a text file or pipe, in UTF-8 with no byte-order mark. One longer than `limit` bytes is refused.
 std::string read_text(const std::filesystem::path& path, size_t limit);
 
 }  // namespace moraine

@@ -18,6 +18,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = ROOT / "tests" / "fixtures" / "models"
 MODELS_2 = MODELS.with_name("models-2")
+ENCODERS = MODELS.with_name("encoders")
 # Third-party test data, which may be absent.
 SHARED = Path(os.environ.get("MORAINE_SHARED", ROOT.parent / "shared"))
 TIMEOUT = int(os.environ.get("MORAINE_TEST_TIMEOUT", 120))  # seconds; only a hang reaches it
@@ -122,7 +123,7 @@ class Server(Client):
         self._log = Path(self._folder.name, "log")
         super().__init__(port=None)
         defaults = ["--port", "0", "--set", "gpu.devices=none", "--set", f"kv.dir={self._folder.name}/kv"]
-        command = [binary, "serve", model, *defaults, *arguments]
+        command = [binary, "serve", *([model] if model else []), *defaults, *arguments]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 

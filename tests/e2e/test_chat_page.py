@@ -162,7 +162,7 @@ def test_a_conversation_is_cached_and_survives_a_reload(chromium, proxy):
 
 def test_the_pages_link_to_each_other_and_share_the_key(chromium, serve, model):
     server = serve(model.path, "--set=server.api_key=open:sesame")
-    assert server.get("/chat").status == 401
+    assert server.get("/chat").headers["WWW-Authenticate"].startswith("Basic")
     page = Chat(chromium, server.url.replace("//", "//anyone:open%3Asesame@"))
     chromium.get(server.url)  # The browser now holds the key, as if it had been typed.
     chromium.find_element("link text", "Chat").click()

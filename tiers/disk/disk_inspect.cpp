@@ -144,7 +144,7 @@ FolderSpace probe_tier(const std::filesystem::path& path, bool automatic) {
   if (!space.fault.empty() || is_absent(path)) return space;
   try {
     const Folder folder(path);
-    space.free += OtherModels(folder, /*own_id=*/{}, automatic).bytes();
+    space.free += OtherModels(folder, [](const BlockKey&) { return false; }, automatic).bytes();
   } catch (const Error& error) {
     space.fault = error.what();
   }

@@ -125,7 +125,7 @@ TEST(RandomPlans, GiveRequestsWhatAFullContextNeedsAndMoreIfItIsSpare) {
   for_each_plan([](const Case& c, const Plan& plan) {
     const ClientRoom room = client_room(plan);
     EXPECT_GE(plan.host.scratch, host_scratch(c.model.outline, plan));
-    EXPECT_GT(room.bytes, room.request_bytes);
+    EXPECT_GT(host_scratch(c.model.outline, plan), room.request_bytes);
     EXPECT_GE(room.request_bytes, std::min({uint64_t{256} * plan.kv.context, plan.host.capacity / 8, kGiB}));
     EXPECT_TRUE(room.request_bytes >= 128 * kMiB || plan.host.left() < 64 * kMiB);
   });

@@ -22,12 +22,12 @@ struct EncoderStep {
   float* scratch;  // [rows][ModelShape::scratch_width]
 };
 
-class Encoder {
+class EncoderModel {
  public:
   static constexpr int kBlockTokens = 32;
 
   // nomic-bert `rotates` queries and keys and gates its feed-forward layers. bert has a table of positions and GELU.
-  Encoder(ModelBuilder& model, bool rotates);
+  EncoderModel(ModelBuilder& model, bool rotates);
 
   // Of the shape, only the sizes and `pooling` apply.
   const ModelShape& shape() const { return shape_; }
@@ -85,7 +85,7 @@ struct EncoderFile {
   ModelFiles files;
   std::string architecture;
   Weights weights;
-  std::unique_ptr<const Encoder> encoder;
+  std::unique_ptr<const EncoderModel> encoder;
 };
 
 }  // namespace moraine

@@ -1,4 +1,4 @@
-#include "engine/encode/encoder.h"
+#include "engine/encode/encoder_model.h"
 
 #include <cmath>
 
@@ -18,7 +18,7 @@ void apply(const EncoderStep& step, Rows x, std::initializer_list<Projection> pr
 
 }  // namespace
 
-Encoder::Encoder(ModelBuilder& model, bool rotates)
+EncoderModel::EncoderModel(ModelBuilder& model, bool rotates)
     : epsilon_(model.epsilon), activation_(rotates ? Activation{} : Activation::gelu()) {
   const Hyperparameters& keys = model.keys;
   Weights& weights = model.weights;
@@ -59,7 +59,7 @@ Encoder::Encoder(ModelBuilder& model, bool rotates)
   if (weights.has("cls.output.weight") || keys.count("pooling_type", 0, 4, 0) == 4) read_classifier(weights);
 }
 
-Encoder::Layer Encoder::read_layer(const LayerBuilder& layer, int hidden, bool is_gated) {
+EncoderModel::Layer EncoderModel::read_layer(const LayerBuilder& layer, int hidden, bool is_gated) {
   const int width = layer.model.shape.width;
   const auto norm = [&](const std::string& part) {
     return Norm{layer.vector(part + ".weight", width), layer.vector(part + ".bias", width)};
@@ -76,7 +76,7 @@ Encoder::Layer Encoder::read_layer(const LayerBuilder& layer, int hidden, bool i
           .output_norm = norm("layer_output_norm")};
 }
 
-void Encoder::read_classifier(Weights& weights) {
+void EncoderModel::read_classifier(Weights& weights) {
   const auto linear = [&](const std::string& stem, int outputs) {
     const ScaledMatrix* matrix = weights.matrix(stem + ".weight", shape_.width, outputs);
     return Linear(matrix, weights.has(stem + ".bias") ? weights.vector(stem + ".bias", outputs) : nullptr);
@@ -85,12 +85,12 @@ void Encoder::read_classifier(Weights& weights) {
   classifier_ = linear("cls.output", 1);
 }
 
-void Encoder::normalise(const EncoderStep& step, const Norm& norm) const {
+void EncoderModel::normalise(const EncoderStep& step, const Norm& norm) const {
   step.backend.run(ops::LayerNorm{step.states, floats(norm.weight), floats(norm.bias), epsilon_});
 }
 
 // XLM-RoBERTa has one segment, which serves both texts of a pair.
-void Encoder::embed(const EncoderStep& step) const {
+void EncoderModel::embed(const EncoderStep& step) const {
   const Rows looked_up = attention_.in(step.scratch, step.batch.rows).front();
   const auto add = [&](Rows rows) {
     step.backend.run(ops::AddScaled{.out = step.states, .x = rows, .width = shape_.width});
@@ -105,7 +105,7 @@ void Encoder::embed(const EncoderStep& step) const {
   normalise(step, embedding_norm_);
 }
 
-void Encoder::run_layer(const EncoderStep& step, int index) const {
+void EncoderModel::run_layer(const EncoderStep& step, int index) const {
   const Layer& layer = layers_.at(index);
   const auto [q, k, v, attended, log_sums] = attention_.in(step.scratch, step.batch.rows);
   apply(step, step.states, {layer.q.into(q), layer.k.into(k), layer.v.into(v)});
@@ -128,7 +128,7 @@ void Encoder::run_layer(const EncoderStep& step, int index) const {
   normalise(step, layer.output_norm);
 }
 
-void Encoder::score(const EncoderStep& step, const int32_t* first_rows, Rows scores) const {
+void EncoderModel::score(const EncoderStep& step, const int32_t* first_rows, Rows scores) const {
   const auto buffers = attention_.in(step.scratch, scores.count);
   const Rows first = buffers[0], pooled = buffers[1];
   step.backend.run(ops::Gather{first, step.states, first_rows});
@@ -151,7 +151,7 @@ EncoderFile::EncoderFile(const std::filesystem::path& path)
   check_foreign_keys(files, architecture);
   const Hyperparameters keys(files.metadata(), architecture);
   ModelBuilder builder(keys, weights);
-  encoder = std::make_unique<Encoder>(builder, architecture == kNomicBert);
+  encoder = std::make_unique<EncoderModel>(builder, architecture == kNomicBert);
   refuse_unread_keys(keys, architecture);
   weights.require_all_used();
 }
