@@ -145,7 +145,10 @@ Layout given_layout(const PlanInputs& in, const Plan& plan, Cards cards) {
               cards.size() == 1 ? "is" : "are", format_count(cards.size(), "GPU"));
   }
   if (const int64_t all = std::reduce(counts.begin(), counts.end(), int64_t{0}); all != boundaries.back().layer) {
-    bad_input("gpu.layers adds up to {}, and the model runs {} layers", all, boundaries.back().layer);
+    bad_input(
+        "gpu.layers adds up to {}, and the model runs {} layers. It only splits them among the cards: gpu.dense=SIZE "
+        "keeps weights in RAM",
+        all, boundaries.back().layer);
   }
   if (!in.config.gpu.devices) std::ranges::sort(cards, {}, &Machine::Gpu::ordinal);
 

@@ -1,6 +1,9 @@
 #include "engine/plan/notes.h"
 
+#include <fmt/ranges.h>
+
 #include "core/units.h"
+#include "engine/plan/layouts.h"
 #include "engine/plan/placement.h"
 #include "engine/plan/prediction.h"
 #include "engine/plan/remedies.h"
@@ -28,7 +31,7 @@ class Annotator {
         warn("GPU {} is not used: {}", gpus[i].ordinal, gpus[i].fault);
       } else if (i >= plan_.partitions.size() && plan_.gpus[i].experts == 0) {
         note("{} is not used: {}", plan_.choice.label(static_cast<int>(i)),
-             plan_.holds_everything() ? "the others hold everything" : "it would not make the model faster");
+             plan_.holds_everything() ? "the others hold everything" : "it would slow the decode of short texts");
       }
     }
     if (plan_.choice.kind == DeviceKind::kCuda && !machine_.host.is_unified &&
@@ -93,6 +96,28 @@ class Annotator {
     const std::string change = before == after ? fmt::format("stays at {} tok/s up to", after)
                                                : fmt::format("slows from {} tok/s there to {} at", before, after);
     note("a sequence beyond {} tokens spills its KV to {}; decode then {} {} tokens", primary, where, change, context);
+  }
+
+  // A slower card that is left idle for the sake of short texts may still keep a long one's KV out of RAM.
+  void idle_card() {
+    const int context = plan_.kv.context;
+    const bool spills = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() < context;
+    if (!spills || config_.gpu.layers || plan_.gpus_in_use().size() == plan_.gpus.size()) return;
+    const double own = predict_decode_at(model_, machine_, plan_, context);
+    double best = kWorthTelling * own;
+    std::string advice;
+    for (const Layout& layout : list_layouts({model_, machine_, config_}, plan_.format, plan_.speculation)) {
+      if (layout.skeleton.partitions.size() <= plan_.partitions.size()) continue;
+      const std::vector<std::string> settings = settings_for(layout.skeleton);
+      const std::optional<Plan> split = plan_with(settings);
+      const double deep = split ? predict_decode_at(model_, machine_, *split, context) : 0;
+      if (!split || deep <= best) continue;
+      best = deep;
+      advice = fmt::format("with --set '{}', decode is {} tok/s at {} tokens instead of {}, and {} near the start",
+                           fmt::join(settings, "' --set '"), format_speed(deep), context, format_speed(own),
+                           format_speed(split->predicted.decode));
+    }
+    if (!advice.empty()) warn("long texts would be faster over more cards: {}", advice);
   }
 
   // An automatic disk tier takes at most half of the free space, so a long context can still push experts out of
@@ -164,13 +189,34 @@ class Annotator {
  private:
   static constexpr double kWorthTelling = 1.25;
 
-  // 0 if the model does not fit with that setting.
-  double decode_with(const std::string& setting) const {
+  // None if the model does not fit with those settings.
+  std::optional<Plan> plan_with(const std::vector<std::string>& settings) const {
     try {
-      return place(model_, machine_, with_settings(config_, {setting})).predicted.decode;
+      return place(model_, machine_, with_settings(config_, settings));
     } catch (const Error&) {
-      return 0;
+      return std::nullopt;
     }
+  }
+
+  double decode_with(const std::string& setting) const {
+    const std::optional<Plan> plan = plan_with({setting});
+    return plan ? plan->predicted.decode : 0;
+  }
+
+  // Those that ask for a plan's order of the cards and its split of the layers.
+  std::vector<std::string> settings_for(const Plan& split) const {
+    std::vector<int> layers(split.choice.gpus.size()), ordinals;
+    for (const Plan::Partition& partition : split.partitions) {
+      layers[partition.place] = partition.layers.end.layer - partition.layers.first.layer;
+    }
+    for (const Machine::Gpu& gpu : split.choice.gpus) {
+      if (gpu.fault.empty()) ordinals.push_back(gpu.ordinal);
+    }
+    layers.resize(ordinals.size());  // Faulty cards come last.
+    std::vector<std::string> settings = {fmt::format("gpu.layers=[{}]", fmt::join(layers, ","))};
+    if (!config_.gpu.devices)
+      settings.insert(settings.begin(), fmt::format("gpu.devices=[{}]", fmt::join(ordinals, ",")));
+    return settings;
   }
 
   static bool is_on(const Size& size) { return size.bytes > 0 || size.share > 0; }
@@ -197,6 +243,7 @@ void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, co
   annotator.processors();
   annotator.dense_weights();
   annotator.context();
+  annotator.idle_card();
   annotator.crowding();
   annotator.kv_tiers();
   annotator.experts();

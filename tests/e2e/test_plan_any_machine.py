@@ -1,6 +1,7 @@
 """Plans with no settings for machines of every shape, and the figures that a buyer reads in them."""
 
 import json
+import re
 
 import pytest
 
@@ -54,6 +55,19 @@ def test_a_dense_model_and_its_context_are_split_over_two_cards(plan, hollow, ma
     assert both["host"]["dense"] < 2 * GIB < one["host"]["dense"]
     assert both["predicted"]["decode_tps"] > 1.25 * one["predicted"]["decode_tps"]
     assert any("stay in RAM" in note for note in one["notes"])
+
+
+def test_a_slow_card_that_would_help_only_long_texts_is_offered_with_its_settings(plan, hollow, described):
+    cards = {"RTX 3090": 24, "RTX 3060": 12}
+    text = "".join(f'[[gpu]]\nname = "{name}"\nmemory = "{size}GiB"\n' for name, size in cards.items())
+    machine = described(f'[host]\nmemory = "64GiB"\ncores = 8\n{text}')
+    case = hollow(("qwen2.5-32b",)), machine, "model.context=32768"
+    alone = plan(*case)
+    (advice,) = [note for note in alone["notes"] if "over more cards" in note]
+    split = plan(*case, *re.findall(r"--set '(.*?)'", advice))
+    before, after = (found["predicted"]["depths"][-1]["decode_tps"] for found in (alone, split))
+    assert after > 1.25 * before and f"decode is {after:.0f} tok/s at 32768" in advice
+    assert split["predicted"]["decode_tps"] < alone["predicted"]["decode_tps"]
 
 
 def test_a_stated_context_gets_the_vram_that_a_hand_would_give_it(plan, hollow, machine):
