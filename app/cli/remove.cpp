@@ -4,6 +4,7 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/process.h"
+#include "core/ascii.h"
 #include "core/log.h"
 #include "core/units.h"
 #include "engine/kv_root.h"
@@ -23,9 +24,14 @@ namespace fs = std::filesystem;
 const hub::Holding& holding_named(const std::vector<hub::Holding>& holdings, const std::string& name) {
   if (const hub::Holding* holding = hub::find_holding(holdings, name)) return *holding;
   if (name.starts_with(kOllamaScheme)) bad_input("{} is in Ollama's folder: `ollama rm` removes it", quote(name));
+  const auto similar = std::ranges::find_if(holdings, [&](const hub::Holding& holding) {
+    return ascii::lower(holding.model.name).find(ascii::lower(name)) != std::string::npos;
+  });
   std::error_code error;
   bad_input("{} is not a model that `moraine list` shows{}", quote(name),
-            fs::exists(name, error) ? ", and your own files are never deleted" : "");
+            fs::exists(name, error)     ? ", and your own files are never deleted"
+            : similar != holdings.end() ? fmt::format("; did you mean {}?", quote(similar->model.name))
+                                        : "");
 }
 
 // The KV of one copy of a model is known by its files' headers and inodes, so it is looked up before they go.
@@ -63,12 +69,9 @@ uint64_t remove_kv(const fs::path& folder, const std::vector<StoredKv>& stored) 
     if (bytes > 0) disk::remove_models(folder, roots);
     return bytes;
   } catch (const Error& error) {
-    const std::string_view cause = error.what();
-    log::warning(
-        "{} is left as it is, because {}. It gives way as other models need the room, and `moraine kv clear` "
-        "removes all KV once no server runs",
-        bytes > 0 ? fmt::format("the model's KV ({})", format_bytes(bytes)) : "any KV of the model's",
-        cause.substr(0, cause.find("; stop it")));
+    log::warning("{} is left as it is, because {}",
+                 bytes > 0 ? fmt::format("the model's KV ({})", format_bytes(bytes)) : "any KV of the model's",
+                 error.what());
     return 0;
   }
 }

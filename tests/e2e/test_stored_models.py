@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from answers import answer, assert_equal, prompt_of
 from checkpoint import Checkpoint
 from harness import MODELS
 from mock_hub import Hub, sha256
@@ -252,15 +253,28 @@ def test_only_the_models_own_kv_goes(store):
     assert list(store.kv.glob("*.index")) == [kept]
 
 
-def test_kv_that_a_server_holds_is_left_whole(store, serve):
-    store.add("org/m", {"m-Q4_K_M.gguf": LLAMA})
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_kv_goes_while_a_server_runs_and_evicts(store, serve, is_loaded):
+    [model] = store.add("org/m", {"m-Q4_K_M.gguf": LLAMA})
     store.moraine("run", "org/m", *PROMPT, check=True)
-    server = serve(MODELS / "qwen3.gguf", f"--set=kv.dir={store.kv}")
-    before = {path: path.read_bytes() for path in store.kv.iterdir()}
-    said = store.remove("org/m")
-    assert f"process {server.process.pid}" in said and "moraine kv clear" in said and "was KV" not in said
-    assert {path: path.read_bytes() for path in store.kv.iterdir()} == before
-    assert store.listed() == {}
+    [own] = store.kv.glob("*.index")
+    settings = f"--set=kv.dir={store.kv}", "--set=kv.disk=512KiB", "--set=model.context=256"
+    server = serve(model if is_loaded else MODELS / "qwen3.gguf", *settings)
+    before = answer(server, prompt_of(100, 0))[0]
+    assert "was KV" in store.remove("org/m")
+    assert (is_loaded or not own.exists()) and store.listed() == {}
+    for seed in range(1, 30):
+        answer(server, prompt_of(200, seed))
+    assert_equal(answer(server, prompt_of(100, 0))[0], before)
+    server.process.terminate()
+    assert server.process.wait() == 0 and "error" not in server.log()
+    assert len(store.kv_models()) == 1
+    store.moraine("kv", "verify", check=True)
+
+
+def test_a_part_of_a_name_removes_nothing_and_gets_the_whole(store):
+    store.add("org/SmolLM2", {"m-Q4_K_M.gguf": LLAMA})
+    assert "did you mean 'org/SmolLM2:Q4_K_M'" in store.remove("smollm2", status=2)
 
 
 def test_no_link_is_followed_out_of_the_cache(store):

@@ -162,7 +162,7 @@ void Folder::remove(const BlockKey& id) const {
   for (const Part part : kParts) {
     const std::string name = file_name(id, part);
     if (!S_ISREG(status_at(handle_.descriptor(), name).st_mode)) continue;
-    if (unlinkat(handle_.descriptor(), name.c_str(), 0) != 0) cannot("remove", path_ / name, errno);
+    if (unlinkat(handle_.descriptor(), name.c_str(), 0) != 0 && errno != ENOENT) cannot("remove", path_ / name, errno);
   }
 }
 

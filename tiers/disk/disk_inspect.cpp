@@ -176,8 +176,7 @@ uint64_t bytes_of_models(const std::filesystem::path& path, std::span<const Bloc
 }
 
 void remove_models(const std::filesystem::path& path, std::span<const BlockKey> roots) {
-  Folder folder(path);
-  folder.lock();
+  const Folder folder(path);
   for (const BlockKey& id : models_with_roots(folder, roots)) folder.remove(id);
 }
 

@@ -45,7 +45,7 @@ FolderSummary clear_folder(const std::filesystem::path& path);
 
 // The bytes of the models whose blocks descend from one of `roots`. It works while another process holds the folder.
 uint64_t bytes_of_models(const std::filesystem::path& path, std::span<const BlockKey> roots);
-// Locks the folder, and deletes those models' files.
+// Deletes those models' files. That needs no lock either, since a store outlives the loss of any file.
 void remove_models(const std::filesystem::path& path, std::span<const BlockKey> roots);
 
 }  // namespace moraine::disk
