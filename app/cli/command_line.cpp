@@ -345,6 +345,9 @@ Exit status: 0 done, 2 bad input, 3 does not fit or the device is unusable, 1 an
     std::vector<std::string> extras = app.remaining(true);
     std::erase(extras, "--");
     const std::string first = extras.empty() ? "--" : extras.front();
+    if (app.got_subcommand("serve") && !first.starts_with('-')) {
+      bad_input("unexpected argument {}; a further model is given as --set models.NAME.path=MODEL", quote(first));
+    }
     const char* what = first.starts_with('-')          ? "unknown option"
                        : app.get_subcommands().empty() ? "unknown command"
                                                        : "unexpected argument";

@@ -30,7 +30,8 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
     {"--embedding --embeddings", "", "leave it out, since /v1/embeddings is always served"},
     {"--rerank --reranking", "", "leave it out, since /v1/rerank is always served"},
     {"--models-dir --models-preset", "PATH",
-     "leave MODEL out, and `moraine serve` serves all that `moraine list` shows"},
+     "give each file a section [models.NAME] in a TOML file, or leave MODEL out to serve all that `moraine list` "
+     "shows"},
 
     // Placement
     {.names = kGpuLayers, .placeholder = "N", .advice = "use --set gpu.devices=none", .values = "0"},
@@ -85,6 +86,11 @@ constexpr auto kForeignFlags = std::to_array<ForeignFlag>({
     {.names = "-n --n-gen", .placeholder = "N", .advice = "use --generate {}", .command = "bench"},
     {.names = "-d --n-depth", .placeholder = "N", .advice = "use --depth {}", .command = "bench"},
     {.names = "-r --repetitions", .placeholder = "N", .advice = "use --repeat {}", .command = "bench"},
+    {.names = "-f --file",
+     .placeholder = "FILE",
+     .advice = "give {} after MODEL, with no flag",
+     .command = "perplexity"},
+    {"--kl-divergence --kl-divergence-base", "FILE", "use `moraine perplexity MODEL TEXTFILE --against REFERENCE`"},
     {"-p --prompt", "TEXT", "give the text after MODEL, as in `moraine run MODEL PROMPT`"},
     {"-f --file", "FILE", "pipe it in, as in `moraine run MODEL < {}`"},
     {"-sys --system-prompt", "TEXT", "use `moraine run --system TEXT`"},

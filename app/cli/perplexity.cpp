@@ -36,6 +36,7 @@ struct Reader {
 };
 
 std::string read_corpus(const std::filesystem::path& path) {
+  if (path.extension() == ".gguf") bad_input("{} is no text: the order is MODEL, then TEXTFILE", quote(path.native()));
   std::string text = read_text(path, kLongestText);
   if (const size_t valid = valid_utf8_prefix(text); valid < text.size()) {
     bad_input("{} is not UTF-8 at byte {}", quote(path.native()), valid);
@@ -46,7 +47,9 @@ std::string read_corpus(const std::filesystem::path& path) {
 // The reference has the model's settings, but KV in f16 unless `other` is another kv.type.
 Config reference_for(Config config, const std::string& other) {
   config.kv.type = "f16";
-  if (other.starts_with("kv.type=")) return with_settings(std::move(config), {other});
+  if (other == "kv.type=f16" || other == "kv.type=q8_0") return with_settings(std::move(config), {other});
+  if (other.starts_with("kv."))
+    bad_input("--against is {}; expected a model, kv.type=f16 or kv.type=q8_0", quote(other));
   config.model.path = other;
   locate_for_loading(config);
   return config;

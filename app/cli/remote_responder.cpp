@@ -19,11 +19,13 @@ std::string comparable_name(std::string_view name) {
   return ascii::lower(name);
 }
 
-// Such as qwen3:30b or org/repo. A slip in one of those should not be sent as the prompt.
+// Such as qwen3:30b, org/repo or llama3.2. A slip in one of those should not be sent as the prompt.
 bool looks_like_model_name(std::string_view text) {
   if (text.find_first_of(" \t\n") != std::string_view::npos) return false;
   const size_t mark = text.find_first_of(":/", 1);
-  return text.ends_with(".gguf") || (mark != std::string_view::npos && mark + 1 < text.size());
+  const bool has_version =
+      !text.empty() && !ascii::is_digit(text.front()) && std::ranges::any_of(text, ascii::is_digit<char>);
+  return has_version || text.ends_with(".gguf") || (mark != std::string_view::npos && mark + 1 < text.size());
 }
 
 Json messages_of(const chat::Conversation& conversation) {

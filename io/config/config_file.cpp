@@ -97,6 +97,9 @@ class Loader {
         if (!name.ends_with(".sampling")) further(name.substr(kFurther.size()), where);
         continue;
       }
+      if (name + "." == kFurther || (name.starts_with("model.") && value->is_table() && !find_in(keys_, name))) {
+        bad_input("{}: each further model is a section of its own, written [models.NAME]", where);
+      }
       with_key(name, where, [&, &given = *value](const ConfigKey& key) {
         if (!key.field.store(given, file.parent_path())) refuse(key, given, where);
       });
@@ -147,8 +150,12 @@ class Loader {
     Config own{.model = target.model, .sampling = target.sampling};
     std::vector<ConfigKey> keys = config_keys(own);
     const std::string_view section = samples ? "sampling." : "model.";
+    const std::string word = name.substr(dot + 1);
+    if (!samples && find_in(keys, "sampling." + word)) {
+      bad_input("{}: unknown key {}; did you mean {}{}.sampling.{}?", where, quote(name), kFurther, model, word);
+    }
     std::erase_if(keys, [&](const ConfigKey& key) { return !key.name.starts_with(section); });
-    const ConfigKey* key = find_in(keys, std::string(section) + name.substr(dot + 1));
+    const ConfigKey* key = find_in(keys, std::string(section) + word);
     if (key == nullptr) {
       std::vector<std::string_view> words(keys.size());
       std::ranges::transform(keys, words.begin(),

@@ -59,3 +59,4 @@ def test_a_text_as_people_save_it_has_one_score(score):
     assert "not UTF-8 at byte" in score(encoding="latin-1", status=2)
     assert "too little text" in score(content="", status=2)
     assert "same vocabulary" in score("--against", MODELS.parents[2] / "models" / "demo.gguf", status=2)
+    assert "--against is" in score("--against", "kv.type=q4", status=2)

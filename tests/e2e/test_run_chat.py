@@ -209,7 +209,7 @@ def test_a_lone_argument_is_a_model_if_the_server_has_it(moraine, recorder):
     ]:
         moraine("run", recorder.url, *arguments, input=b"piped", check=True)
         assert (recorder.posted[-1].get("model"), recorder.conversation()) == (model, [("user", prompt)])
-    for arguments in (["org/two:Q5"], ["Hello", "there"]):
+    for arguments in (["org/two:Q5"], ["llama3.2"], ["Hello", "there"]):
         result = moraine("run", recorder.url, *arguments)
         assert result.returncode == 2 and b"it has 'one', 'org/two:Q4'" in result.stderr
 
