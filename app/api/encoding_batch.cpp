@@ -55,7 +55,8 @@ void EncodingBatch::run(WholeReply& reply, size_t bytes_each,
     reply.wait(generations);
     for (Generations::Event& event : generations.take()) take(event.index, std::move(event.embedding));
   }
-  call_.log_note = fmt::format("{} {} tokens", info_.kind == ModelKind::kRerank ? "ranked" : "embedded", tokens_);
+  call_.log_note = fmt::format("{} {} tokens with {}", info_.kind == ModelKind::kRerank ? "ranked" : "embedded",
+                               tokens_, quote(info_.model_name));
   if (cut_ > 0) call_.log_note += fmt::format("; cut the end off {}", format_count(cut_, "input"));
 }
 

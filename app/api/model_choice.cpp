@@ -102,6 +102,10 @@ void ModelChoice::require_writer() const {
             info.kind == ModelKind::kRerank ? "/v1/rerank" : "/v1/embeddings");
 }
 
+void ModelChoice::keep_alive(std::optional<serving::KeepAlive> time) {
+  if (time && lineup_.find(asked_) == served_) keep_alive_ = time;
+}
+
 void ModelChoice::stop() {
   if (lineup_.find(asked_) != served_) throw not_served(asked_, lineup_, "This server has " + names_of(lineup_.all()));
   stops_ = true;

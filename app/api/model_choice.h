@@ -38,7 +38,8 @@ class ModelChoice {
   const chat::Preparer& preparer() const { return open_->preparer; }
   const ReadSettings& settings() const { return settings_; }
 
-  void keep_alive(std::optional<serving::KeepAlive> time) { keep_alive_ = time; }
+  // It has no effect unless the request named the model.
+  void keep_alive(std::optional<serving::KeepAlive> time);
   // The request is to unload the model, which it must have named. await() then waits for that.
   void stop();
   bool stops() const { return stops_; }

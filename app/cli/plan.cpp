@@ -133,11 +133,13 @@ Json describe_encoder(const EngineInfo& info, const EncoderPlan& plan, bool json
             {"kind", name(info.kind)},
             {"context", plan.context},
             {"gpus", plan.has_gpu() ? Json::array({describe(plan.gpu)}) : Json::array()},
-            {"host", describe(plan.host)}};
+            {"host", describe(plan.host)},
+            {"notes", plan.fit.falls_back ? Json::array({plan.warning}) : Json::array()}};
   }
-  return fmt::format("It fits: {} ({}, {}), an encoder for {}.\n\n{}\n", quote(info.model_name), info.architecture,
+  return fmt::format("It fits: {} ({}, {}), an encoder for {}.\n\n{}\n{}", quote(info.model_name), info.architecture,
                      format_bytes(info.facts.file_bytes), info.kind == ModelKind::kRerank ? "reranking" : "embeddings",
-                     fmt::join(moraine::describe(plan), "\n"));
+                     fmt::join(moraine::describe(plan), "\n"),
+                     plan.fit.falls_back ? wrap("Warning  ", plan.warning) : "");
 }
 
 void show_encoder(const Config& config, const std::optional<Machine>& described, const PlannedCompany& others,

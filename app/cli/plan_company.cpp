@@ -33,9 +33,10 @@ PlannedCompany::PlannedCompany(Config& config, const std::optional<Machine>& mac
                       {"ram", room.host},
                       {"vram", room.vram()}});
     const std::string vram = room.vram() > 0 ? format_bytes(room.vram()) + " of VRAM and " : "";
+    const char* where = vram.empty() && !whole.gpus.empty() ? " on the CPU" : "";
     text += wrap("Beside   ",
-                 quote(model->name()) + (model->room ? fmt::format(" stays loaded, in a further {}{} of RAM", vram,
-                                                                   format_bytes(room.host))
+                 quote(model->name()) + (model->room ? fmt::format(" stays loaded{}, in a further {}{} of RAM", where,
+                                                                   vram, format_bytes(room.host))
                                          : fits      ? " is loaded when it is asked for, and others then give way"
                                                 : " does not fit even alone: `moraine plan` with its file says why"));
   }

@@ -120,7 +120,11 @@ void Lineup::add_configured() {
 
   for (size_t i = 0; i < given.size(); ++i) {
     ServedModel& model = models_.emplace_back(settings_for(given[i].model, given[i].sampling, i == main), runtime_);
-    has_own&& i == 0 ? model.hold_open(true) : open_or_warn(model);
+    if (has_own && i == 0) {
+      model.hold_open(true);
+    } else {
+      open_or_warn(model);
+    }
     const auto is_same = [&](const ServedModel* other) {
       return plain_name(other->name()) == plain_name(model.name());
     };
@@ -185,10 +189,12 @@ std::vector<ServedModel*> Lineup::plan_together(const Machine& machine) {
   fitters.reserve(small.size());
   for (ServedModel* model : small) fitters.push_back(fitter(*model, modest(*model)));
   const bool has_main = main_model != nullptr && main_model->has_opened();
-  const auto rooms = choose_companions(has_main ? fitter(*main_model, {}) : Fitter(), fitters);
+  const auto chosen = choose_companions(has_main ? fitter(*main_model, {}) : Fitter(), fitters);
   for (size_t i = 0; i < small.size(); ++i) {
-    if (!rooms[i]) continue;
-    small[i]->room = rooms[i];
+    const std::optional<Companion>& companion = chosen[i];
+    if (!companion) continue;
+    small[i]->room = companion->footprint;
+    small[i]->avoided = companion->avoided;
     small[i]->most_kv_tokens = modest(*small[i]);
     companions_.push_back(small[i]);
   }
@@ -207,18 +213,19 @@ std::vector<ServedModel*> Lineup::all() {
   return models;
 }
 
-// A stored model may also be named without its quant, if it has only one.
+// A stored model may also be named without its quant or its organisation, if no other has that name.
 ServedModel* Lineup::find(std::string_view name) {
   const std::string wanted = is_configured() ? plain_name(name) : without_hub(plain_name(name));
   const std::lock_guard lock(mutex_);
   const auto look = [&]() -> ServedModel* {
-    std::vector<ServedModel*> quants;
+    std::vector<ServedModel*> namesakes;
     for (ServedModel* model : served_) {
       const std::string own = plain_name(model->name());
       if (own == wanted) return model;
-      if (!is_configured() && own.starts_with(wanted + ":")) quants.push_back(model);
+      const auto begins = [&](size_t at) { return (own.substr(at) + ":").starts_with(wanted + ":"); };
+      if (!is_configured() && (begins(0) || begins(own.find('/') + 1))) namesakes.push_back(model);
     }
-    return quants.size() == 1 ? quants.front() : nullptr;
+    return namesakes.size() == 1 ? namesakes.front() : nullptr;
   };
   if (ServedModel* model = look(); model != nullptr || (name.empty() && !served_.empty())) return model;
   add_stored();

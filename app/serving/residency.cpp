@@ -61,7 +61,7 @@ Residency::Residency(Lineup& lineup, Listeners listeners) : lineup_(lineup), lis
     Lock lock(mutex_);
     for (ServedModel* model : companions) {
       try {
-        load(lock, *model, model->open(), {.most_kv_tokens = model->most_kv_tokens});
+        load(lock, *model, model->open(), {model->avoided, model->most_kv_tokens});
       } catch (const Error& error) {
         log::warning("the model {} cannot be loaded: {}", quote(model->name()), error.what());
         model->room.reset();

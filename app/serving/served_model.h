@@ -39,9 +39,10 @@ class ServedModel {
   void hold_open(bool holds);
   void note_load(const Engine& engine);
 
-  // These two are set before any load, by Lineup.
+  // These three are set before any load, by Lineup.
   std::optional<int> most_kv_tokens;  // see Company
   std::optional<Footprint> room;      // that other models leave for it, if it is a companion
+  Footprint avoided;                  // see Companion
 
  private:
   const Config config_;

@@ -4,6 +4,7 @@
 
 #include "core/log.h"
 #include "core/progress.h"
+#include "cpu/cpu_backend.h"
 #include "io/file/file_change.h"
 
 namespace moraine {
@@ -45,7 +46,9 @@ EncoderPlan EncoderHosting::plan_here(Devices& devices) const {
 Footprint EncoderHosting::load(Devices& devices, EngineInfo& info) {
   const EncoderPlan planned = plan_here(devices);
   for (const std::string& line : moraine::describe(planned)) log::info("{}", line);
-  Backend& backend = devices.backend(planned.choice.number(0));
+  if (planned.fit.falls_back) log::warning("{}: {}", quote(info.model_name), planned.warning);
+  if (!planned.has_gpu()) cpu_ = cpu::make_backend(devices.team(), devices.kernels());
+  Backend& backend = cpu_ ? *cpu_ : devices.backend(planned.choice.number(0));
   StepThread& steps = devices.runtime().steps();
   try {
     backend.reserve(planned.limits);
@@ -83,6 +86,7 @@ void EncoderHosting::warm_up(int tokens) {
 void EncoderHosting::unload() {
   loop_.reset();
   weights_.reset();
+  cpu_.reset();
 }
 
 CancelFlag EncoderHosting::submit(GenerationRequest request, GenerationSink sink) {

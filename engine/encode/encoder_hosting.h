@@ -34,6 +34,7 @@ class EncoderHosting final : public Hosting {
   EncoderFile file_;
   const ModelText text_;
   int context_ = 0;
+  std::unique_ptr<Backend> cpu_;  // unless a GPU runs it
   std::optional<DenseMemory> weights_;
   std::optional<EncoderLoop> loop_;
 };

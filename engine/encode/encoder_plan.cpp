@@ -10,25 +10,18 @@ namespace {
 // The CPU's products gain nothing from more tokens, and its caches hold the activations of so many.
 constexpr int kCpuBatchRows = 512, kGpuBatchRows = 4096;
 
-void require_room(const Plan::Budget& budget, std::string_view memory, std::vector<std::string> remedy) {
-  if (budget.used() <= budget.capacity) return;
-  throw DoesNotFit(fmt::format("the model needs {} of {} (weights {}, scratch {}), but only {} is available",
-                               format_bytes(budget.used()), memory, format_bytes(budget.dense),
-                               format_bytes(budget.scratch), format_bytes(budget.capacity)),
-                   std::move(remedy));
+std::string shortfall(const Plan::Budget& budget, std::string_view memory) {
+  return fmt::format("the model needs {} of {} (weights {}, scratch {}), but only {} is available",
+                     format_bytes(budget.used()), memory, format_bytes(budget.dense), format_bytes(budget.scratch),
+                     format_bytes(budget.capacity));
 }
 
-}  // namespace
-
-// Beside other models, the memory for requests is theirs, and so is most of the driver's reserve, since an encoder
-// records no graphs.
-EncoderPlan plan_encoder(const EncoderFile& file, const Machine& machine, const Config& config) {
+// The plan may exceed its budgets. Beside other models, the memory for requests is theirs, and so is most of the
+// driver's reserve, since an encoder records no graphs.
+EncoderPlan size_for(DeviceChoice choice, const EncoderFile& file, const Machine& machine, const Config& config) {
   const EncoderModel& encoder = *file.encoder;
-  const int trained = encoder.shape().trained_context;
-  if (config.model.context > trained) {
-    bad_input("the context is set to {}, but this encoder takes at most {} tokens", *config.model.context, trained);
-  }
-  EncoderPlan plan{.choice = choose_device(machine, config), .context = config.model.context.value_or(trained)};
+  EncoderPlan plan{.choice = std::move(choice),
+                   .context = config.model.context.value_or(encoder.shape().trained_context)};
   const DeviceKind device = plan.choice.kind;
   plan.batch_rows = device == DeviceKind::kCuda ? kGpuBatchRows : kCpuBatchRows;
   plan.limits = EncoderRunner::limits_for(encoder, std::max(plan.context, plan.batch_rows));
@@ -50,14 +43,29 @@ EncoderPlan plan_encoder(const EncoderFile& file, const Machine& machine, const 
     plan.gpu.capacity = gpu.memory;
     plan.gpu.scratch += gpu.workspace_bytes(plan.limits) + gpu.driver_reserve;
     plan.fit.footprint.gpus[plan.choice.number(0)] = footprint_on(gpu, plan.gpu.used(), device);
-    require_room(plan.gpu, "device memory", {"gpu.devices=none"});
     if (machine.host.is_unified) plan.host.capacity -= std::min(ram, plan.gpu.used());
   } else {
     plan.host.scratch += cpu::workspace_bytes(plan.limits, threads);
   }
-  require_room(plan.host, "RAM", {});
   plan.fit.footprint.host = plan.host.used() - shared;
   plan.fit.context = plan.context;
+  return plan;
+}
+
+}  // namespace
+
+EncoderPlan plan_encoder(const EncoderFile& file, const Machine& machine, const Config& config) {
+  if (const int trained = file.encoder->shape().trained_context; config.model.context > trained) {
+    bad_input("the context is set to {}, but this encoder takes at most {} tokens", *config.model.context, trained);
+  }
+  EncoderPlan plan = size_for(choose_device(machine, config), file, machine, config);
+  if (const Plan::Budget gpu = plan.gpu; gpu.used() > gpu.capacity) {
+    plan = size_for({}, file, machine, config);
+    plan.fit.falls_back = true;
+    plan.warning = shortfall(gpu, "VRAM") + (machine.company.taken.vram() > 0 ? " beside the other models" : "") +
+                   ", so it runs on the CPU";
+  }
+  if (plan.host.used() > plan.host.capacity) throw DoesNotFit(shortfall(plan.host, "RAM"), {});
   return plan;
 }
 

@@ -6,7 +6,7 @@
 
 namespace moraine {
 
-// Where an encoder goes: whole on the roomiest GPU, or without one in RAM.
+// Where an encoder goes: whole on the roomiest GPU or, if none has the room, in RAM.
 struct EncoderPlan {
   DeviceChoice choice;
   int context = 0;     // the longest input
@@ -16,6 +16,7 @@ struct EncoderPlan {
   Plan::Budget host;
   ClientRoom clients;
   Fit fit;
+  std::string warning;  // why it falls back to the CPU
 
   bool has_gpu() const { return !choice.gpus.empty(); }
 };

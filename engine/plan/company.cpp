@@ -35,17 +35,26 @@ bool keeps_up(const std::optional<Fit>& beside, const Fit& alone) {
          (!beside->has_experts_on_disk || alone.has_experts_on_disk);
 }
 
-std::vector<std::optional<Footprint>> choose_companions(const Fitter& main, std::span<const Fitter> further) {
+std::vector<std::optional<Companion>> choose_companions(const Fitter& main, std::span<const Fitter> further) {
   const std::optional<Fit> main_alone = main && !further.empty() ? main({}) : std::nullopt;
-  std::vector<std::optional<Footprint>> chosen;
+  const Footprint main_vram = main_alone ? Footprint{.gpus = main_alone->footprint.gpus} : Footprint();
   Footprint taken;
-  for (const Fitter& fitter : further) {
+  const auto settle = [&](const Fitter& fitter) -> std::optional<Companion> {
     const std::optional<Fit> alone = fitter({});
-    const std::optional<Fit> fit = alone ? fitter(taken) : std::nullopt;
-    const bool stays =
-        alone && fit && keeps_up(fit, *alone) && (!main_alone || keeps_up(main(taken + fit->footprint), *main_alone));
-    chosen.push_back(stays ? std::optional(fit->footprint) : std::nullopt);
-    if (stays) taken += fit->footprint;
+    if (!alone) return std::nullopt;
+    std::optional<Companion> on_cpu;
+    for (const Footprint& avoided : {main_vram, Footprint()}) {
+      const std::optional<Fit> fit = fitter(taken + avoided);
+      if (!fit || !keeps_up(fit, *alone)) continue;
+      if (main_alone && !keeps_up(main(taken + fit->footprint), *main_alone)) continue;
+      if (!fit->falls_back) return Companion{fit->footprint, avoided};
+      on_cpu = {fit->footprint, avoided};
+    }
+    return on_cpu;
+  };
+  std::vector<std::optional<Companion>> chosen;
+  for (const Fitter& fitter : further) {
+    if (const std::optional<Companion>& companion = chosen.emplace_back(settle(fitter))) taken += companion->footprint;
   }
   return chosen;
 }

@@ -41,6 +41,7 @@ struct Fit {
   int context = 0;
   bool has_dense_in_ram = false;
   bool has_experts_on_disk = false;
+  bool falls_back = false;  // an encoder that runs on the CPU for want of VRAM. That still counts as keeping up
 };
 
 // Plans one model beside others that take so much. None if it does not fit.
@@ -48,9 +49,15 @@ using Fitter = std::function<std::optional<Fit>(const Footprint& taken)>;
 
 bool keeps_up(const std::optional<Fit>& beside, const Fit& alone);
 
-// The *companions* of the main model: those of `further`, taken in order, that can stay loaded beside it. Gives the
-// footprint of each that can. `main` may be empty.
-std::vector<std::optional<Footprint>> choose_companions(const Fitter& main, std::span<const Fitter> further);
+// A model that stays loaded beside the main one.
+struct Companion {
+  Footprint footprint;
+  Footprint avoided;  // VRAM that its plan leaves to the main model
+};
+
+// Those of `further`, taken in order, that can be companions. Each goes in the VRAM that the main model would leave, or
+// else takes a little of that model's, or else falls back to the CPU. `main` may be empty.
+std::vector<std::optional<Companion>> choose_companions(const Fitter& main, std::span<const Fitter> further);
 
 // Which of the `loaded` models must go, so that a newcomer that fits alone keeps up. They are in the order in which
 // they would rather go, and none goes that could stay.

@@ -73,6 +73,13 @@ def test_the_fixtures_match_on_the_simulated_gpu(serve, simulate):
     check_fixtures(server, most_tokens=160)
 
 
+def test_a_gpu_that_is_too_small_means_the_cpu_and_a_warning(serve):
+    server = serve(*all_four('gpu.devices=["emulated"]', "gpu.memory=100KiB"))
+    assert server.get("/status").json()["device"] == "cpu"
+    assert server.log().count("so it runs on the CPU") == 4
+    check_fixtures(server, most_tokens=160)
+
+
 def test_an_input_has_the_same_bits_in_any_company(server):
     dice = random.Random(1)
     words = LONG.split()
@@ -141,6 +148,6 @@ def test_commands_that_write_refuse_an_encoder_and_plan_takes_it(moraine):
         assert result.returncode == 2 and b"encoder" in result.stderr and b"loaded" not in result.stderr
     plan = json.loads(moraine("plan", model, "--json", "--set=gpu.devices=none").stdout)
     assert (plan["kind"], plan["context"]) == ("embedding", 512) and plan["host"]["dense"] > 0
-    refused = moraine("plan", model, '--set=gpu.devices=["emulated"]', "--set=gpu.memory=100KiB")
-    assert refused.returncode == 3 and b"gpu.devices=none" in refused.stdout
+    cramped = moraine("plan", model, '--set=gpu.devices=["emulated"]', "--set=gpu.memory=100KiB")
+    assert cramped.returncode == 0 and b"Warning" in cramped.stdout
     assert moraine("plan", model, "--set=model.context=513").returncode == 2

@@ -115,6 +115,14 @@ def test_each_model_has_its_own_sampling_and_figures(together):
     assert 'moraine_model_loaded{model="embedder"} 1' in together.get("/metrics").body.decode()
 
 
+def test_an_encoder_runs_on_the_cpu_sooner_than_displace_the_chat_model(serve):
+    server = serve(MODELS / "mixtral.gguf", "--set=model.context=256", *ROOM_FOR_ONE, EMBEDDER)
+    assert server.post("/v1/embeddings", {"input": "a text"}).status == complete(server, None).status == 200
+    vram = {model["name"]: model["size_vram"] for model in server.get("/api/ps").json()["models"]}
+    assert vram["embedder"] == 0 < vram["mixtral"]
+    assert "so it runs on the CPU" in server.log() and "unloaded" not in server.log()
+
+
 def test_keep_alive_ps_and_stop(serve, moraine):
     server = serve(*three(EMBEDDER))
     client = ollama.Client(server.url)
@@ -140,7 +148,8 @@ def test_keep_alive_ps_and_stop(serve, moraine):
     wait_for(lambda: loaded(server) == {"second"}, "two models to expire")
     client.generate("second", keep_alive=0)
     assert "model" not in server.get("/status").json() and server.get("/metrics").status == 200
-    assert complete(server, "first").status == 200
+    assert client.generate("a-slip", "Hello", keep_alive=0, options={"num_predict": 2}).model == "first"
+    assert loaded(server) == {"first"}
 
 
 def test_a_waiting_request_gets_heartbeats_and_the_busy_model_finishes_first(serve):
@@ -250,6 +259,9 @@ def test_with_no_model_it_serves_what_list_shows(serve, moraine, monkeypatch, tm
 
     store("other", MODELS / "granitemoe.gguf")
     wait_for(lambda: len(served()) == 3, "a third model")
+    assert [complete(server, name).json()["model"] for name in ("Other", "other:f16")] == [
+        "org/other:F16"
+    ] * 2
     unknown = complete(server, "hf:org/absent")
     assert unknown.status == 404 and b"org/other:F16" in unknown.body
     assert len(list(tmp_path.iterdir())) == 3
@@ -272,12 +284,20 @@ def test_the_plan_gives_the_main_model_what_the_small_ones_leave(plan, hollow, m
     assert found["host"]["capacity"] == by_itself["host"]["capacity"] - found["models"][0]["ram"]
 
 
+def test_a_small_model_takes_the_card_that_the_main_one_leaves(plan, hollow, machine):
+    case = hollow(("qwen2.5-7b",)), machine(64 << 30, [24 << 30, 8 << 30])
+    by_itself, found = plan(*case), plan(*case, EMBEDDER.removeprefix("--set="))
+    lost = [a["capacity"] - b["capacity"] for a, b in zip(by_itself["gpus"], found["gpus"], strict=True)]
+    assert lost == [0, found["models"][0]["vram"]] and lost[1] > 0
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         (["models.a.context=5"], "has no path"),
         (["models.a.path=x", "models.a.contxt=5"], "path, context"),
         (["models.a.path=x", "models.a.sampling.top_p=2"], "models.a.sampling.top_p is"),
+        (["models.a.path=x", "models.a.top_p=1"], "mean models.a.sampling.top_p"),
         (["models.a=x"], "models.a.path"),
         ([f"models.Mixtral:latest.path={MODELS / 'granitemoe.gguf'}"], "two models are named"),
     ],
@@ -285,3 +305,11 @@ def test_the_plan_gives_the_main_model_what_the_small_ones_leave(plan, hollow, m
 def test_a_mistake_in_a_further_model_is_named(moraine, settings, cause):
     result = moraine("serve", MODELS / "mixtral.gguf", "--port=0", *(f"--set={text}" for text in settings))
     assert result.returncode == 2 and cause in result.stderr.decode()
+
+
+@pytest.mark.parametrize("header", ["[[models]]", "[model.a]"])
+def test_another_way_to_list_models_gets_ours(moraine, tmp_path, header):
+    (tmp_path / "a.toml").write_text(f'{header}\npath = "a.gguf"\n')
+    for arguments in (["--config", tmp_path / "a.toml"], ["a.gguf", "b.gguf"]):
+        result = moraine("serve", *arguments)
+        assert result.returncode == 2 and b"models.NAME" in result.stderr

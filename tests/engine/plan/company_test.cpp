@@ -48,9 +48,9 @@ TEST(Company, CompanionsAndTheMainModelFitTogether) {
     const std::optional<Fit> alone = main({});
     if (!alone) continue;
     Footprint taken;
-    for (const std::optional<Footprint>& room : choose_companions(main, crowd.fitters)) {
-      ++(room ? stayed : left_out);
-      taken += room.value_or(Footprint());
+    for (const std::optional<Companion>& companion : choose_companions(main, crowd.fitters)) {
+      ++(companion ? stayed : left_out);
+      taken += companion.value_or(Companion()).footprint;
     }
     const std::optional<Fit> beside = main(taken);
     ASSERT_TRUE(keeps_up(beside, *alone));
