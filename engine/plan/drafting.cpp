@@ -13,9 +13,9 @@ namespace {
 constexpr uint64_t kMostLaneBytes = 128 * kMiB, kMostBytesOfAllLanes = 256 * kMiB;
 constexpr int kLongestWindow = 4096, kShortestWindow = 512;
 
-// What an automatic drafter must leave of the context, and of the speed of a long prompt. Where its drafts are of no
-// use, decode must also keep within the plain plan's margin: see place().
-constexpr double kContextKept = 0.9, kPromptSpeedKept = 0.75;
+// What an automatic drafter must leave of the context, of the speed of a long prompt, and of decode where its drafts
+// are of no use. Decode must also keep within the plain plan's margin: see place().
+constexpr double kContextKept = 0.9, kPromptSpeedKept = 0.75, kPlainDecodeKept = 0.97;
 
 DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
   const ModelShape& shape = drafter.shape;
@@ -80,7 +80,7 @@ class Chooser {
                         {.drafter = kind,
                          .most_drafts = config_.speculation.tokens.value_or(kMostDrafts),
                          .experts_on_host = experts},
-                        plain_.fastest_decode);
+                        least_decode());
       predict_speculation(model_, machine_, config_, plan);
       return plan;
     } catch (const Error& error) {
@@ -94,7 +94,7 @@ class Chooser {
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
     if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
-    if (plan->fastest_decode < plain_.fastest_decode) return "its memory would slow decoding down";
+    if (plan->least_decode < least_decode()) return "its memory would slow decoding down";
     if (2 * plan->kv.slots <= plain_.kv.slots) return "its memory would leave room for fewer sequences";
     if (kPromptSpeedKept * plan->predicted.first_token_seconds > plain_.predicted.first_token_seconds)
       return "its memory would slow prompts down";
@@ -107,6 +107,8 @@ class Chooser {
   const std::string& refusal() const { return refusal_; }
 
  private:
+  double least_decode() const { return std::max(plain_.least_decode, kPlainDecodeKept * plain_.predicted.decode); }
+
   const ModelOutline& model_;
   const Machine& machine_;
   const Config& config_;

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/units.h"
+#include "engine/plan/drafting.h"
 #include "engine/plan/layouts.h"
 #include "engine/plan/placement.h"
 #include "engine/plan/prediction.h"
@@ -192,7 +193,8 @@ class Annotator {
   // None if the model does not fit with those settings.
   std::optional<Plan> plan_with(const std::vector<std::string>& settings) const {
     try {
-      return place(model_, machine_, with_settings(config_, settings));
+      const Config changed = with_settings(config_, settings);
+      return with_best_drafter(model_, machine_, changed, place(model_, machine_, changed));
     } catch (const Error&) {
       return std::nullopt;
     }

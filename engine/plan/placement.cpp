@@ -256,7 +256,7 @@ BlockFormat format_for(const ModelShape& shape, const Config& config) {
 }
 
 Plan place(const ModelOutline& model, const Machine& machine, const Config& config,
-           const Plan::Speculation& speculation, std::optional<double> fastest_decode) {
+           const Plan::Speculation& speculation, std::optional<double> least_decode) {
   const PlanInputs in{model, machine, config};
   const std::vector<Layout> layouts = checked_layouts(in, speculation);
   std::string refusal;
@@ -269,8 +269,7 @@ Plan place(const ModelOutline& model, const Machine& machine, const Config& conf
 
   double fastest = 0;
   for (const Start& start : starts) fastest = std::max(fastest, start.lean.decode);
-  if (fastest_decode && kDecodeKept * *fastest_decode <= fastest) fastest = *fastest_decode;
-  const double least = kDecodeKept * fastest;
+  const double least = least_decode && *least_decode <= fastest ? *least_decode : kDecodeKept * fastest;
   const auto is_plain = [&](const Start& start) { return start.lean.decode >= least && !start.is_last_resort(); };
   const bool needs_last_resort = std::ranges::none_of(starts, is_plain);
 
@@ -281,7 +280,7 @@ Plan place(const ModelOutline& model, const Machine& machine, const Config& conf
     if (found && (!best || found->cost < best->cost)) best = std::move(found);
   }
   Plan plan = std::move(best.value().plan);
-  plan.fastest_decode = fastest;
+  plan.least_decode = least;
   plan.imitates_gpu = false;
   predict(model, machine, plan);
   return plan;

@@ -25,9 +25,9 @@ DType kv_type_for(const ModelShape& shape, const Config& config);
 BlockFormat format_for(const ModelShape& shape, const Config& config);
 
 // A plan with its predictions, and without its notes. Throws Fault::kDoesNotFit with what is needed and what is there.
-// `fastest_decode`, if given, is that of another search, whose margin this one then shares if it can.
+// `least_decode`, if it can be reached, is the speed to keep in place of this search's own margin.
 Plan place(const ModelOutline& model, const Machine& machine, const Config& config,
-           const Plan::Speculation& speculation = {}, std::optional<double> fastest_decode = {});
+           const Plan::Speculation& speculation = {}, std::optional<double> least_decode = {});
 
 // Whether place() would succeed, which is far quicker to tell.
 bool can_place(const ModelOutline& model, const Machine& machine, const Config& config);

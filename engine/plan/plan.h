@@ -111,7 +111,7 @@ struct Plan {
   uint64_t table_on_disk = 0;       // the HostTable, if that too is left there
   uint64_t pin_allowance = 0;       // the pinned RAM for whose page tables each GPU's `scratch` has room
   uint64_t spare_for_requests = 0;  // of the host's `scratch`: RAM that nothing else wanted
-  double fastest_decode = 0;        // Speeds::decode of the leanest plan that the search found
+  double least_decode = 0;          // the Speeds::decode that the search had to keep
   // Set while the search runs on emulated devices. They are slower than the CPU, and are planned for as the GPUs that
   // they stand for: many times as fast, and with no cost of launching or of waiting.
   bool imitates_gpu = false;
