@@ -256,7 +256,7 @@ void add_tools(CLI::App& app) {
 void add_examples(CLI::App& app) {
   const std::map<std::string, std::vector<const char*>> examples = {
       {"serve",
-       {"", "model.gguf --set models.embedder.path=bge-m3.gguf",
+       {"model.gguf", "", "model.gguf --set models.embedder.path=bge-m3.gguf",
         "--config moraine.toml --host 0.0.0.0 --set server.api_key=KEY"}},
       {"run",
        {"model.gguf", R"(model.gguf "Why is the sky blue?" --temperature 0)", "model.gguf Summarise < notes.txt",

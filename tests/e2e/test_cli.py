@@ -42,7 +42,7 @@ def test_version_and_help(moraine):
     [
         ([], ["command"]),
         (["srve"], ["unknown command", "srve"]),
-        (["serve"], ["model.path"]),
+        (["plan"], ["model.path"]),
         (["serve", LLAMA, "--prot", "1"], ["--prot"]),
         (["serve", LLAMA, "--port", "65536"], ["--port", "65536"]),
         (["serve", LLAMA, "--port"], ["--port"]),

@@ -44,7 +44,7 @@ class Chat:
         self.modes = termios.tcgetattr(self.terminal)
         self.screen = b""
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", *command],
+            ["env", "--default-signal=HUP", "setsid", "--ctty", *command],
             stdin=self.terminal,
             stdout=self.terminal,
             stderr=self.terminal,

@@ -147,7 +147,7 @@ def test_a_chat_model_embeds_only_in_its_own_name(serve):
         body = {"input": "Hi"} if path != "/api/embeddings" else {"prompt": "Hi"}
         refused = server.post(path, {**body, "model": "nomic-embed-text"})
         assert refused.status == 404
-        assert all(word in refused.body.decode() for word in ("nomic-embed-text", "moraine serve", "mixtral"))
+        assert all(word in refused.body.decode() for word in ("nomic-embed-text", "[models.NAME]", "mixtral"))
         for name in ("mixtral", "mixtral:latest", None):
             reply = server.post(path, {**body, "model": name})
             assert (reply.status, reply.json().get("model", "mixtral")) == (200, "mixtral")

@@ -101,8 +101,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(agent, protocol):
         ("/v1/completions", {"prompt": "Hi", "prompt_logprobs": 1}, "'prompt_logprobs' is 1"),
         ("/completion", {"prompt": "Hi", "n_indent": 4}, "'n_indent' is 4"),
         ("/v1/embeddings", {"input": "Hi", "embd_normalize": -1}, "'embd_normalize' is -1"),
-        ("/api/generate", {"keep_alive": "0s"}, "'keep_alive' is the string '0s'"),
-        ("/api/chat", {"messages": [], "keep_alive": 0}, "'keep_alive' is 0"),
+        ("/api/generate", {"keep_alive": "soon"}, "'keep_alive' is the string 'soon'"),
+        ("/api/chat", {"messages": [], "keep_alive": True}, "'keep_alive' is true"),
     ],
 )
 def test_refusals_of_one_route(agent, path, body, message):
