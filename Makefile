@@ -65,7 +65,7 @@ page-tools: packages-pages $(VENV)/has-test ## Install Chromium and promtool, wi
 		mv deb/usr/bin/promtool bin && rm -r deb prometheus_*.deb; }
 
 test-bundle: gpu-bundle $(VENV)/has-test ## Pack the GPU bundle, and run its script on the simulator
-	MORAINE_BUNDLE=build/gpu-bundle.tar.gz $(PYTEST) --dist load tests/scripts/test_gpu_check.py
+	MORAINE_BUNDLE=build/gpu-bundle.tar.xz $(PYTEST) --dist load tests/scripts/test_gpu_check.py
 
 test-threads: TARGETS = moraine tiers_tests experts_tests threads_tests engine_tests
 test-threads: build-tsan $(VENV)/has-test ## Run the stores, the team, the step loop and the server under ThreadSanitizer

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: scripts/gpu_bundle.sh [ARCH]
-# Makes build/gpu-bundle/ and build/gpu-bundle.tar.gz from the configured folder build/: all that gpu_check.sh needs on
+# Makes build/gpu-bundle/ and build/gpu-bundle.tar.xz from the configured folder build/: all that gpu_check.sh needs on
 # a host with a GPU of that architecture (90 by default), its driver, cuBLAS, Python and numpy. With `none` for ARCH, the
 # bundle has only the simulator, and needs no nvcc to make.
 set -euo pipefail
@@ -13,7 +13,7 @@ if [[ ! $arch =~ ^([0-9]{2,3}[af]?|none)$ ]]; then
   exit 2
 fi
 
-limit=$((30 << 20)) # With the sources, it stays under 64 MiB.
+limit=$((26 << 20)) # With the sources, it stays under 64 MiB.
 bundle=build/gpu-bundle
 programs=(moraine ops_tests cuda_bench cache_bench pin_bench)
 cmake --build build --target "${programs[@]}" moraine_cuda_simulated
@@ -29,11 +29,11 @@ elif [[ $arch != none ]]; then
   files+=("$tree/libmoraine_cuda.so")
 fi
 
-rm -rf $bundle $bundle.tar.gz
+rm -rf $bundle $bundle.tar.*
 mkdir -p $bundle/lib
 for file in "${files[@]}"; do strip -o "$bundle/${file##*/}" "$file"; done
-cp --parents -r tests/fixtures tools/oracle/check.py tools/synth_*.py models/demo.gguf $bundle
-rm -r $bundle/tests/fixtures/models-2 # Too large: the check reads these from the sources.
+cp --parents -r tests/fixtures tools/oracle/{__init__,check,check_encoders}.py tools/synth_*.py models/demo.gguf $bundle
+rm -r $bundle/tests/fixtures/{models-2,encoders} # Too large: the check reads these from the sources.
 rm -r $bundle/tests/fixtures/{drafts,kv-*} # No step reads these.
 cp scripts/gpu_check.sh LICENSE $bundle
 echo "commit $(git describe --always --dirty 2>/dev/null || echo unknown), built for sm_$arch" >$bundle/BUILD
@@ -46,10 +46,10 @@ ldd "${files[@]}" | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' |
 # shellcheck disable=SC2016
 patchelf --force-rpath --set-rpath '$ORIGIN/lib' "${programs[@]/#/$bundle/}"
 
-tar -C build -czf $bundle.tar.gz gpu-bundle
-size=$(stat -c %s $bundle.tar.gz)
+tar -C build -I 'xz -T0' -cf $bundle.tar.xz gpu-bundle
+size=$(stat -c %s $bundle.tar.xz)
 if ((size >= limit)); then
-  echo "gpu_bundle: $bundle.tar.gz has $((size >> 20)) MiB, and must stay under $((limit >> 20))" >&2
+  echo "gpu_bundle: $bundle.tar.xz has $((size >> 20)) MiB, and must stay under $((limit >> 20))" >&2
   exit 1
 fi
-echo "$bundle.tar.gz: $((size >> 20)) MiB, for sm_$arch. On the GPU host, unpack it and run gpu-bundle/gpu_check.sh"
+echo "$bundle.tar.xz: $((size >> 20)) MiB, for sm_$arch. On the GPU host, unpack it and run gpu-bundle/gpu_check.sh"

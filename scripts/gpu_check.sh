@@ -5,7 +5,7 @@
 #
 #   first      the self-test, the bundled model, every op, pinning, the oracle with experts on both sides, and some speeds
 #   oracle     the oracle under the other placements, in int8, and without fused launches, kernel overlap or graphs
-#   families   the oracle of the newer families (run it in the root of the sources), and six layers of three of them
+#   families   the oracle of the newer families and the encoders (run it in the root of the sources), and some speeds
 #   sanitizer  compute-sanitizer's memcheck, racecheck and synccheck
 #   speed      the speed of Qwen3-30B-A3B (needs 20 GB of RAM, and as much again in /dev/shm or on disk)
 #   giants     four layers of each giant family, and a long context
@@ -26,7 +26,7 @@ for part; do
   [[ $part == --help ]] && exit 0 || exit 2
 done
 
-newer_models=$PWD/tests/fixtures/models-2
+newer_models=$PWD/tests/fixtures/models-2 encoders=$PWD/tests/fixtures/encoders
 mkdir -p "${OUT:=gpu-check}" && OUT=$(realpath "$OUT") && cd "$(dirname "$0")" || exit
 if [[ ! -x moraine ]]; then
   echo "gpu_check: run the copy in the bundle that 'make gpu-bundle' makes" >&2
@@ -118,7 +118,7 @@ step() {
   return 1
 }
 # How the program and the tests say that they did something else than was asked.
-readonly FALLBACKS='falling back|planning again|no room to pin|\[  SKIPPED \]'
+readonly FALLBACKS='falling back|planning again|no room to pin|so it runs on the CPU|\[  SKIPPED \]'
 
 describe_host() {
   record+=("$(./moraine --version 2>&1), $(cat BUILD)"
@@ -152,14 +152,20 @@ check_ops() {
   done
 }
 
-# oracle NAME SETTING...
-oracle() {
+# compare NAME SETTINGS CHECKER...
+compare() {
   # The checker keeps its servers' logs to itself, so they write to this step's output.
   local server="bash -c 'exec \"\$@\" 2>>\"\$0\"' $scratch/servers ./moraine serve {model} --port {port} ${on_gpu[*]}"
   : >"$scratch/servers"
-  # shellcheck disable=SC2016,SC2046
-  step "oracle $1" 150 bash -c '"$@"; code=$?; grep -aE "warning|error|no room" "$0" | sort -u; exit $code' "$scratch/servers" \
-    python3 tools/oracle/check.py --timeout 120 --server "$server $(printf -- '--set %s ' "${@:2}")" "$oracle_models" $(either '' "$tiny")
+  # shellcheck disable=SC2016,SC2086
+  step "$1" 150 bash -c '"$@"; code=$?; grep -aE "warning|error|no room" "$0" | sort -u; exit $code' "$scratch/servers" \
+    "${@:3}" --timeout 120 --server "$server $(printf -- '--set %s ' $2)"
+}
+
+# oracle NAME SETTING...
+oracle() {
+  # shellcheck disable=SC2046
+  compare "oracle $1" "${*:2}" python3 tools/oracle/check.py "$oracle_models" $(either '' "$tiny")
 }
 oracle_models=tests/fixtures/models
 tiny=deepseek2-odd-old
@@ -207,6 +213,7 @@ part_oracle() {
   oracle mmap experts.vram=300KiB experts.mode=mmap
   oracle little-ram experts.vram=0 experts.host=200KiB
   oracle vram-and-ram experts.vram=300KiB kv.vram=128KiB
+  oracle dense-in-ram gpu.dense=0
   MORAINE_CUDA_INT8=1 oracle int8 experts.vram=300KiB
   oracle plain experts.vram=300KiB gpu.kernels=plain
   oracle no-overlap experts.vram=300KiB gpu.graphs=no-overlap
@@ -217,6 +224,8 @@ part_families() {
   local preset
   oracle_models=$newer_models tiny=qwen2 oracle newer-cache experts.vram=300KiB
   oracle_models=$newer_models tiny=qwen2 oracle newer-kv-on-host kv.vram=0
+  compare encoders "model.context=$(either auto 64)" \
+    env PYTHONPATH=tools python3 -m oracle.check_encoders "$encoders" --most-tokens "$(either 8192 64)"
   for preset in qwen3.8-flash-next deepseek-v4.1-flash; do
     write_model "$preset" --layers 6 --expert-count 64 --ngram-rows 100000 && bench "$preset" 512 128 --repeat 1
   done

@@ -23,7 +23,7 @@ for group in "$@"; do
       ;;
     pages) wanted+=(chromium chromium-driver eslint fonts-dejavu-core) ;;
     deb) wanted+=(dpkg-dev) ;;
-    bundle) wanted+=(patchelf) ;;
+    bundle) wanted+=(patchelf xz-utils) ;;
     deploy) wanted+=(fish haproxy systemd zsh) ;;
     g++-[0-9][0-9]) wanted+=("$group") ;; # a host compiler for an nvcc that refuses the default one
     *)

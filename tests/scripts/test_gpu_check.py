@@ -45,7 +45,7 @@ def summary_in(folder):
         ([], ["agrees with the CPU", "8.0 B of VRAM (planned 8)", "oracle cache", "decode 2"]),
         (
             ["oracle", "families", "sanitizer"],
-            ["oracle kv-on-disk", "oracle newer-cache", "racecheck self-test", "memcheck Queue"],
+            ["oracle kv-on-disk", "oracle newer-cache", "encoders", "racecheck self-test", "memcheck Queue"],
         ),
         (
             ["speed", "giants", "kernels"],
