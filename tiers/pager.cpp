@@ -172,9 +172,10 @@ void Pager::shrink(int goal, int most_copies) {
         if (free == pool.free.end()) return;
         pool.free.erase(free);
         --pool.size;
-      } else if (block->flights > 0 || most_copies-- == 0) {
-        return;
-      } else if (is_evictable(*block, kDeviceTier)) {
+        continue;
+      }
+      if (block->flights > 0 || most_copies-- == 0) return;
+      if (is_evictable(*block, kDeviceTier)) {
         evict(*block, kDeviceTier);
       } else if (!move_before_goal(*block)) {
         return;

@@ -76,6 +76,7 @@ Residency::Residency(Lineup& lineup, Listeners listeners) : lineup_(lineup), lis
   thread_ = std::thread([this] { work(); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a broken invariant throws here, and that ends the program.
 Residency::~Residency() {
   close();
   thread_.join();

@@ -1,4 +1,6 @@
 // A VRAM tier that grows into the expert cache's memory, and one that is split over several GPUs.
+#include <gmock/gmock.h>
+
 #include <numeric>
 
 #include "tests/tiers/store_harness.h"
