@@ -231,10 +231,11 @@ def test_loaded_models_share_the_disk_tier_within_its_cap(moraine_binary, morain
 
 
 def test_with_no_model_it_serves_what_list_shows(serve, moraine, monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # Other tests' imports would be listed.
 
     def store(repository, source):
-        folder = tmp_path / f"models--org--{repository}"
+        folder = tmp_path / "hub" / f"models--org--{repository}"
         (folder / "snapshots" / ("a" * 40)).mkdir(parents=True)
         (folder / "refs").mkdir()
         (folder / "refs" / "main").write_text("a" * 40)
@@ -264,7 +265,7 @@ def test_with_no_model_it_serves_what_list_shows(serve, moraine, monkeypatch, tm
     ] * 2
     unknown = complete(server, "hf:org/absent")
     assert unknown.status == 404 and b"org/other:F16" in unknown.body
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list((tmp_path / "hub").iterdir())) == 3
 
 
 def test_the_plan_gives_the_main_model_what_the_small_ones_leave(plan, hollow, machine):
