@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "core/ascii.h"
 #include "core/utf8.h"
 #include "fuzz/fuzzer.h"
 #include "tests/text/vocabularies.h"
@@ -73,16 +74,21 @@ std::string without_spaces(std::string text) {
 void check_streaming(const Tokenizer& tokenizer, std::span<const TokenId> tokens, const std::string& stop) {
   TextStream stream(tokenizer, {stop});
   std::string streamed, whole;
+  bool met_marker = false;  // a control token that the stop string names
   for (const TokenId token : tokens) {
     const std::string piece = stream.push(token);
     require(piece == to_valid_utf8(piece), piece);
     streamed += piece;
-    if (!tokenizer.is_control(token) && !tokenizer.is_end_of_text(token)) whole += tokenizer.piece(token);
+    if (met_marker || tokenizer.is_end_of_text(token)) continue;
+    const std::string_view text = tokenizer.piece(token);
+    met_marker = tokenizer.is_control(token) && !text.empty() && text == ascii::trim(stop);
+    if (!tokenizer.is_control(token)) whole += text;
   }
   streamed += stream.finish();
   whole = to_valid_utf8(whole);
   const size_t end = stop.empty() ? std::string::npos : whole.find(stop);
-  require(streamed == whole.substr(0, end) && stream.stopped().has_value() == (end != std::string::npos), streamed);
+  require(streamed == whole.substr(0, end), streamed);
+  require(stream.stopped().has_value() == (met_marker || end != std::string::npos));
 }
 
 // WordPiece and Unigram lose text, so there is no round trip. Of the control tokens, text makes only the unknown one.
