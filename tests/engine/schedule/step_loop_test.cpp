@@ -159,8 +159,13 @@ TEST_P(RandomLoad, EveryRequestEndsOnceAndRightly) {
   engine.check_each_step([](const Error& error) { ADD_FAILURE() << error.what(); });
   has_faults = GetParam().ops_per_fault > 0;
 
+  // What is cached depends on timing too, so the load goes on until some of it has come back from a lower tier.
+  const auto lower_hits = [&] {
+    const EngineStatus status = engine.status();
+    return status.kv_host.hit_tokens + status.kv_disk.hit_tokens;
+  };
   uint64_t most_borrowed = 0;
-  for (int count = 0; count < 60; ++count) {
+  for (int count = 0; count < 60 || (count < 400 && lower_hits() == 0); ++count) {
     most_borrowed = std::max(most_borrowed, engine.status().borrowed_vram);
     GenerationRequest request = random_request(clients);
     Client& client = clients.emplace_back();
@@ -202,7 +207,7 @@ TEST_P(RandomLoad, EveryRequestEndsOnceAndRightly) {
   EXPECT_GE(whole, 20);
   EXPECT_EQ(device_failures > 0, has_faults);
   const EngineStatus status = engine.status();
-  EXPECT_GT(status.kv_host.hit_tokens + status.kv_disk.hit_tokens, 0U) << "the tiers were too large to be tested";
+  EXPECT_GT(lower_hits(), 0U) << "the tiers were too large to be tested";
   EXPECT_GT(status.experts.cpu, 0U);
   EXPECT_EQ(most_borrowed > 0, GetParam().layout == Scenario::Layout::kLending);
   EXPECT_TRUE(status.decode.speculation.accepted > 0 || !GetParam().drafts);
