@@ -9,7 +9,7 @@ from agent import AGENT_SCRIPTS, AGENT_TEMPLATE, Agent
 from checkpoint import Importer
 from harness import ROOT, TIMEOUT, Server
 from planning import hollow, machine, plan  # noqa: F401 (fixtures)
-from pulling import hub, pull, repository  # noqa: F401 (fixtures)
+from pulling import checkpoint, hub, pull, repository  # noqa: F401 (fixtures)
 from scripted import Scripted
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from mock_hub import Hub
+from checkpoint import Checkpoint
+from mock_hub import Answer, Hub
 
 MODEL = "hf:org/model"
 NAME = "tiny-Q4_K_M.gguf"
@@ -50,3 +51,20 @@ def assert_fails(result, status, *words):
     assert (result.returncode, result.stdout) == (status, b""), result.stderr
     for word in words:
         assert word in error
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+def cut(at, hold=None):
+    return lambda seen, answer: Answer(answer.status, answer.headers, answer.body, at, hold)
+
+
+@pytest.fixture
+def checkpoint(hub, tmp_path):
+    """A folder of safetensors, which the hub has too."""
+    folder = Checkpoint("llama").write(tmp_path / "My model", shards=2)
+    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    return folder

@@ -1,7 +1,5 @@
 """Which of a publisher's files is taken for the model: on the hub, in its cache, and in a folder."""
 
-# ruff: noqa: F811  (The fixtures that come from test_pull are also the tests' arguments.)
-
 import json
 import subprocess
 
@@ -11,7 +9,7 @@ import pytest
 
 from harness import MODELS
 from mock_hub import Answer, sha256
-from test_pull import CPU, GREEDY, MODEL, assert_fails, checkpoint, cut, hub, pull, repository, write  # noqa: F401
+from pulling import CPU, GREEDY, MODEL, assert_fails, cut, write
 
 WHOLE = (MODELS / "gemma3-odd.gguf").read_bytes()
 OTHER = (MODELS / "glm4moe-odd.gguf").read_bytes()

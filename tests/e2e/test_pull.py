@@ -15,7 +15,7 @@ import pytest
 from harness import MODELS, ROOT, TIMEOUT, wait_for
 from mock_hub import Answer, Hub, Site, as_json, sha256
 from model_copy import Copy
-from pulling import CPU, DATA, GREEDY, MODEL, NAME, assert_fails
+from pulling import CPU, DATA, GREEDY, MODEL, NAME, assert_fails, cut, write
 
 TOKEN = "hf_verySecretToken"
 SPLIT = {
@@ -29,19 +29,10 @@ def partial(repository):
     return repository / "blobs" / f"{sha256(DATA)}.incomplete"
 
 
-def write(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-
-
 def first(*answers):
     """An intercept that gives these answers, and then lets the rest through."""
     left = list(answers)
     return lambda seen, answer: left.pop(0) if left else None
-
-
-def cut(at, hold=None):
-    return lambda seen, answer: Answer(answer.status, answer.headers, answer.body, at, hold)
 
 
 def ranges(site):

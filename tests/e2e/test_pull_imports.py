@@ -5,18 +5,10 @@ import os
 
 import pytest
 
-from checkpoint import Checkpoint, read_gguf
+from checkpoint import read_gguf
 from encoder_checkpoint import POOLING, EncoderCheckpoint, module
 from mock_hub import Answer
 from pulling import CPU, DATA, GREEDY, MODEL, assert_fails
-
-
-@pytest.fixture
-def checkpoint(hub, tmp_path):
-    """A folder of safetensors, which the hub has too."""
-    folder = Checkpoint("llama").write(tmp_path / "My model", shards=2)
-    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-    return folder
 
 
 def test_safetensors_are_imported_once(hub, checkpoint, moraine, pull, repository, tmp_path):

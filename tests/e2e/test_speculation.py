@@ -1,7 +1,5 @@
 """Speculative decoding as its users meet it. That it changes no bit is shown in tests/engine/speculate."""
 
-# ruff: noqa: F811  (The fixtures that come from test_pull are also the tests' arguments.)
-
 import json
 import random
 import shutil
@@ -14,8 +12,8 @@ import pytest
 import planted_model
 from harness import DEVICES, MODELS, ROOT, require_device
 from mock_hub import Answer
+from pulling import CPU, MODEL, assert_fails, write
 from synth_model import file_start
-from test_pull import CPU, MODEL, assert_fails, hub, pull, write  # noqa: F401
 
 WALK = 1000  # The planted model continues it with 1001, 1002 and so on.
 DEMO = ROOT / "models" / "demo.gguf"
