@@ -10,8 +10,8 @@ namespace {
 // Transit and bounce slots beyond the first of each: enough reads in flight for any disk. They take at most a quarter
 // of the budget.
 constexpr uint64_t kMoreTransit = 31, kMoreBounce = 31;
-// Large experts need fewer bounce slots, since their ring only has to keep the disk busy.
-constexpr uint64_t kBounceBytes = 96 * kMiB, kLeastMoreBounce = 7;
+// Large experts need fewer, since a ring only has to keep the disk busy.
+constexpr uint64_t kTransitBytes = 384 * kMiB, kBounceBytes = 192 * kMiB;
 
 }  // namespace
 
@@ -28,9 +28,10 @@ HostCacheLayout::HostCacheLayout(std::span<const ExpertLayer> layers, uint64_t b
   bounce.each = transit.each;
 
   uint64_t rest = budget - std::min(budget, transit.each + bounce.each);
-  const uint64_t more_bounce = std::clamp(kBounceBytes / bounce.each, kLeastMoreBounce, kMoreBounce);
-  const uint64_t wanted = kMoreTransit * transit.each + more_bounce * bounce.each, given = std::min(wanted, rest / 4);
-  transit.count = 1 + kMoreTransit * given / wanted;
+  const uint64_t more_transit = std::clamp<uint64_t>(kTransitBytes / transit.each, 1, kMoreTransit);
+  const uint64_t more_bounce = std::clamp<uint64_t>(kBounceBytes / bounce.each, 1, kMoreBounce);
+  const uint64_t wanted = more_transit * transit.each + more_bounce * bounce.each, given = std::min(wanted, rest / 4);
+  transit.count = 1 + more_transit * given / wanted;
   bounce.count = 1 + more_bounce * given / wanted;
   rest = std::min(rest - given, all);
 
