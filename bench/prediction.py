@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compare the decode speed that a first run predicts with the one that it then measures.
 
-Each run gets an empty cache folder, so no rate is remembered from another.
+Each run gets an empty cache folder, so no rate is remembered from another. Beside each error is the rate of
+RAM just before that decode, which on a virtual machine can change between the prediction and the run.
 """
 
 import argparse
@@ -16,8 +17,8 @@ from pathlib import Path
 DEVICES = {"CPU": ["gpu.devices=none"], "emulated": ['gpu.devices=["emulated"]', "gpu.memory=8GiB"]}
 
 
-def first_run(program: Path, model: Path, settings: list[str], tokens: int) -> tuple[float, float]:
-    """Return the predicted and the measured tokens a second."""
+def first_run(program: Path, model: Path, settings: list[str], tokens: int) -> tuple[float, float, float]:
+    """Return the predicted and the measured tokens a second, and RAM's GB a second."""
     sets = [
         f"--set={text}" for text in ("model.context=2048", "kv.disk=0", "speculation.drafter=off", *settings)
     ]
@@ -27,7 +28,8 @@ def first_run(program: Path, model: Path, settings: list[str], tokens: int) -> t
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     predicted = re.search(r"predicted: decode (\S+) tok/s", result.stderr)
     assert predicted, result.stderr
-    return float(predicted[1]), json.loads(result.stdout)["decode_tps"]
+    report = json.loads(result.stdout)
+    return float(predicted[1]), report["decode_tps"], report["host_bandwidth_gbs"]
 
 
 def main() -> None:
@@ -44,8 +46,8 @@ def main() -> None:
                 first_run(options.program, model, settings + options.set, options.tokens)
                 for _ in range(options.rounds)
             ]
-            predicted, measured = (statistics.median(values) for values in zip(*runs, strict=True))
-            errors = ", ".join(f"{100 * (guess / real - 1):+.0f}%" for guess, real in runs)
+            predicted, measured, _ = (statistics.median(values) for values in zip(*runs, strict=True))
+            errors = ", ".join(f"{100 * (guess / real - 1):+.0f}% at {ram:.0f}" for guess, real, ram in runs)
             print(
                 f"{model.name:28} {device:9} predicted {predicted:7.1f}, measured {measured:7.1f}: {errors}"
             )
