@@ -104,10 +104,16 @@ void plan_and_load(const ModelOutline& model, Devices& devices, Config config,
       reopen();
       devices.machine().disk.fault = error.what();
     } catch (const PinRefused& refusal) {
-      fail(Fault::kDoesNotFit,
-           "with kv.vram at 0 the GPU must read its KV in pinned RAM, but the driver refused to pin kv.host ({}); set "
-           "kv.vram=auto, or a smaller kv.host",
-           refusal.what());
+      if (config.kv.vram.kind != Size::Kind::kAuto) {
+        fail(
+            Fault::kDoesNotFit,
+            "with kv.vram at 0 the GPU must read its KV in pinned RAM, but the driver refused to pin kv.host ({}); set "
+            "kv.vram=auto, or a smaller kv.host",
+            refusal.what());
+      }
+      log::warning("the driver refused to pin kv.host ({}); planning again with KV in VRAM", refusal.what());
+      config.kv.vram = {Size::Kind::kBytes, KvSizes::kLeastPrimaryBlocks * plan.format.bytes()};
+      reopen();
     } catch (const Error& error) {
       if (error.fault() != Fault::kDoesNotFit || shrinks == kMostShrinks) throw;
       failure = error.what();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
@@ -73,7 +74,7 @@ struct ExpertLayer {
   size_t bias_count() const {
     return biases[0] == nullptr ? 0 : size_t{1} * shape.count * (2 * shape.hidden + shape.width);
   }
-  size_t scale_count() const { return scales == decltype(scales){} ? 0 : scales.size() * shape.count; }
+  size_t scale_count() const { return std::ranges::any_of(scales, std::identity()) ? scales.size() * shape.count : 0; }
 };
 
 // Of all their experts.

@@ -41,8 +41,8 @@ std::vector<int> visits_that_post(std::span<const ExpertLayer> layers, const Exp
 }
 
 // The mailbox carries the experts' inputs, which are narrower than the residual where they work on a latent.
-MailboxServer::Sizes mailbox_sizes(const OpLimits& limits, std::span<const ExpertLayer> layers) {
-  return {limits.most_rows(), layers.front().shape.width, limits.experts_per_token};
+MailboxServer::Sizes mailbox_sizes(const OpLimits& limits, int width) {
+  return {limits.most_rows(), width, limits.experts_per_token};
 }
 
 }  // namespace
@@ -51,12 +51,14 @@ HybridExperts::Exchange::Exchange(Carver& carver, std::span<const ExpertLayer> l
     : costs(carver.take<MissCosts>(1)), bytes(carver.used()) {
   const std::vector<int> visits = expert_visits(layers);
   reports = carver.take<DispatchReport>(visits.size());
+  heat.reserve(visits.size());
   for (const int layer : visits) heat.push_back(carver.take<float>(layers[layer].shape.count));
   bytes = carver.used() - bytes;
 }
 
 HybridExperts::Tables::Tables(Carver& carver, std::span<const ExpertLayer> layers, uint64_t piece_bytes)
     : dispatched(carver.take<ExpertAddress>(Routes::kMaxExperts)), fetches(carver.take<int32_t>(Routes::kMaxExperts)) {
+  sources.reserve(layers.size());
   for (const ExpertLayer& layer : layers) sources.push_back(carver.take<ExpertAddress>(layer.shape.count));
   staging = carver.take<std::byte>(2 * piece_bytes);
 }
@@ -73,18 +75,26 @@ size_t HybridExperts::device_bytes(std::span<const ExpertLayer> layers, uint64_t
   return host_bytes(layers) + sizes.used();
 }
 
-RoutedExperts::Scratch HybridExperts::scratch(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
+RoutedExperts::LayerSums HybridExperts::sums_of(std::span<const ExpertLayer> layers) {
+  return {.device = device_bytes(layers, 0) + ExpertCache::home_bytes(layers),
+          .host = host_bytes(layers) + ExpertCache::home_bytes(layers) + ExpertStream::host_bytes(layers),
+          .ring = ExpertSender::ring_bytes(layers),
+          .visits = static_cast<int>(expert_visits(layers).size()),
+          .width = layers.front().shape.width};
+}
+
+RoutedExperts::Scratch HybridExperts::scratch(const LayerSums& sums, const ExpertPlacement& placement,
                                               const OpLimits& limits, int threads) {
   const size_t gpus = placement.slots.size();
-  if (layers.empty()) return {};
-  Scratch scratch{
-      .first_gpu = device_bytes(layers, placement.piece_bytes) + ExpertCache::home_bytes(layers),
-      .further_gpu = gpus > 1 ? SecondaryGpus::device_bytes(limits) : 0,
-      .host = host_bytes(layers) + ExpertCache::home_bytes(layers) + ExpertStream::host_bytes(layers) +
-              MailboxServer::host_bytes(mailbox_sizes(limits, layers), static_cast<int>(expert_visits(layers).size())) +
-              (gpus - 1) * SecondaryGpus::host_bytes(limits)};
+  if (sums.visits == 0) return {};
+  Carver staging;
+  staging.take<std::byte>(2 * placement.piece_bytes);
+  Scratch scratch{.first_gpu = sums.device + staging.used(),
+                  .further_gpu = gpus > 1 ? SecondaryGpus::device_bytes(limits) : 0,
+                  .host = sums.host + MailboxServer::host_bytes(mailbox_sizes(limits, sums.width), sums.visits) +
+                          (gpus - 1) * SecondaryGpus::host_bytes(limits)};
   if (placement.host) scratch.host += cpu::ExpertRunner::workspace_bytes(limits, threads);
-  if (placement.host && placement.host != HostMode::kPinned) scratch.host += gpus * ExpertSender::ring_bytes(layers);
+  if (placement.host && placement.host != HostMode::kPinned) scratch.host += gpus * sums.ring;
   return scratch;
 }
 
@@ -109,14 +119,14 @@ HybridExperts::HybridExperts(std::span<const ExpertLayer> layers, const ExpertPl
       stream_(layers, backend_, recorder_, tables_.staging, placement.piece_bytes),
       model_(placement.paces, layers.front(), false),
       handler_(layers, store_, placement.host.has_value(), cache_, devices, limits),
-      server_(
-          backend_, devices.team, mailbox_sizes(limits, layers), visits_that_post(layers, placement),
-          [this](int visit, Rows reply, Rows x, Routes routes) { handler_.answer(visits_[visit], reply, x, routes); }) {
-}
+      server_(backend_, devices.team, mailbox_sizes(limits, layers.front().shape.width),
+              visits_that_post(layers, placement), [this](int visit, Rows reply, Rows x, Routes routes) {
+                handler_.answer(visits_[visit], reply, x, routes);
+              }) {}
 
 void HybridExperts::load(KeptCopy* kept) {
   if (placement_.host)
-    store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &team_.topology(), kept,
+    store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache, &team_.topology(), kept,
                    cache_.fixed_experts());
   cache_.fill(store_ ? &*store_ : nullptr);
   model_ = MissModel(placement_.paces, layers_.front(), is_pinned());

@@ -31,9 +31,9 @@ namespace moraine {
 // and just runs them.
 class HybridExperts final : public RoutedExperts {
  public:
-  // RoutedExperts::scratch, less the GpuSlots' tables, which that function adds.
-  static Scratch scratch(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, const OpLimits& limits,
-                         int threads);
+  // RoutedExperts' functions of these names, less what every placement has, which they add.
+  static LayerSums sums_of(std::span<const ExpertLayer> layers);
+  static Scratch scratch(const LayerSums& sums, const ExpertPlacement& placement, const OpLimits& limits, int threads);
 
   HybridExperts(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, const ExpertDevices& devices,
                 const OpLimits& limits, const std::filesystem::path& hot_set);

@@ -11,8 +11,8 @@ namespace moraine {
 struct ExpertPlacement {
   // By GPU in use, then by layer: how many experts it has room for. Empty without a GPU.
   std::vector<std::vector<int>> slots;
-  std::optional<HostMode> host;   // none when the GPUs always hold them all
-  uint64_t host_cache_bytes = 0;  // for HostMode::kCached
+  std::optional<HostMode> host;  // none when the GPUs always hold them all
+  HostCacheBudget host_cache;    // for HostMode::kCached
   // The size of each of the primary GPU's two staging buffers, for experts that cross PCIe. 0 leaves all misses to the
   // CPU.
   uint64_t piece_bytes = 0;

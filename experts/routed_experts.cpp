@@ -44,7 +44,7 @@ class CpuExperts final : public UnsharedExperts {
 
   void load(KeptCopy* kept) override {
     if (placement_.host)
-      store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache_bytes, &team_.topology(), kept);
+      store_.emplace(layers_, *placement_.host, backend_, placement_.host_cache, &team_.topology(), kept);
   }
 
   std::optional<HostMode> host_mode() const override { return store_ ? std::optional(store_->mode()) : std::nullopt; }
@@ -123,12 +123,20 @@ class ResidentExperts final : public UnsharedExperts {
 
 }  // namespace
 
-RoutedExperts::Scratch RoutedExperts::scratch(std::span<const ExpertLayer> layers, const ExpertPlacement& placement,
+RoutedExperts::LayerSums RoutedExperts::sums_of(std::span<const ExpertLayer> layers) {
+  if (layers.empty()) return {};
+  LayerSums sums = HybridExperts::sums_of(layers);
+  sums.slots = GpuSlots::table_bytes(layers);
+  for (const ExpertLayer& layer : layers) sums.extras += sizeof(float) * layer.extra_count();
+  return sums;
+}
+
+RoutedExperts::Scratch RoutedExperts::scratch(const LayerSums& sums, const ExpertPlacement& placement,
                                               const OpLimits& limits, int threads) {
-  Scratch scratch = placement.is_hybrid() ? HybridExperts::scratch(layers, placement, limits, threads) : Scratch{};
-  if (!placement.slots.empty()) scratch.first_gpu += GpuSlots::table_bytes(layers);
-  if (placement.slots.size() > 1) scratch.further_gpu += GpuSlots::table_bytes(layers);
-  for (const ExpertLayer& layer : layers) scratch.host += sizeof(float) * layer.extra_count();
+  Scratch scratch = placement.is_hybrid() ? HybridExperts::scratch(sums, placement, limits, threads) : Scratch{};
+  if (!placement.slots.empty()) scratch.first_gpu += sums.slots;
+  if (placement.slots.size() > 1) scratch.further_gpu += sums.slots;
+  scratch.host += sums.extras;
   return scratch;
 }
 

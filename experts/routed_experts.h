@@ -46,8 +46,19 @@ class RoutedExperts {
     uint64_t further_gpu = 0;  // on each secondary GPU
     uint64_t host = 0;
   };
-  static Scratch scratch(std::span<const ExpertLayer> layers, const ExpertPlacement& placement, const OpLimits& limits,
-                         int threads);
+  // What scratch() needs to know of the layers. A planner finds it once, and then asks about many placements.
+  struct LayerSums {
+    uint64_t slots = 0;   // on each GPU
+    uint64_t extras = 0;  // in RAM
+    // These are for HybridExperts.
+    uint64_t device = 0;
+    uint64_t host = 0;
+    uint64_t ring = 0;  // for each GPU, where experts are not pinned
+    int visits = 0;
+    int width = 0;
+  };
+  static LayerSums sums_of(std::span<const ExpertLayer> layers);
+  static Scratch scratch(const LayerSums& sums, const ExpertPlacement& placement, const OpLimits& limits, int threads);
   // The bytes that load() reads from the model's files.
   static uint64_t load_bytes(std::span<const ExpertLayer> layers, const ExpertPlacement& placement);
 

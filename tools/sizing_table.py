@@ -95,13 +95,14 @@ def rounded(speed: float) -> str:
 
 def speeds(plan: Plan) -> str:
     predicted = plan["predicted"]
-    where = " disk" if plan["disk"]["experts"] else " mmap" if plan["expert_mode"] == "mmap" else ""
+    is_tight = plan["expert_mode"] in ("mmap", "cached")
+    where = " disk" if plan["disk"]["experts"] else " tight" if is_tight else ""
     return f"{rounded(predicted['decode_tps'])} / {rounded(predicted['prefill_tps'])}{where}"
 
 
 def tokens_in_vram(plan: Plan) -> str:
     tokens = (plan["gpus"][0]["kv"] + plan["gpus"][0]["shared"]) // plan["kv_bytes_per_token"]
-    return "all" if tokens >= plan["context"] else f"{tokens // 1000:,}k"
+    return "all" if tokens >= plan["context"] else f"{tokens // 1000:,}k" if tokens >= 1000 else str(tokens)
 
 
 def print_table(heading: list[str], rows: list[list[str]]) -> None:

@@ -40,6 +40,8 @@ Json describe(const Plan::Speeds& speeds) {
           {"prefill_tps", speeds.prefill},
           {"prefill_tokens", speeds.prompt},
           {"depths", depths},
+          {"mean_decode_tps", speeds.mean_decode},
+          {"overall", speeds.overall},
           {"first_token", {{"prompt_tokens", speeds.long_prompt}, {"seconds", speeds.first_token_seconds}}}};
 }
 

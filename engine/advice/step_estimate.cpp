@@ -133,7 +133,7 @@ double StepEstimate::expert_seconds(const Config& config, const Plan& plan, size
 double StepEstimate::disk_rate(const Plan& plan) const {
   if (plan.experts_on_disk == 0) return 0;
   const auto& layers = profile_.model.layers;
-  const double kept = static_cast<double>(std::max(plan.host.experts, plan.experts_in_vram())) /
+  const double kept = static_cast<double>(std::max(plan.host.experts + plan.paged_experts, plan.experts_in_vram())) /
                       static_cast<double>(profile_.model.expert_bytes());
   double missed = 0;
   for (size_t l = 0; l < layers.size(); ++l) {

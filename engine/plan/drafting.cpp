@@ -13,9 +13,8 @@ namespace {
 constexpr uint64_t kMostLaneBytes = 128 * kMiB, kMostBytesOfAllLanes = 256 * kMiB;
 constexpr int kLongestWindow = 4096, kShortestWindow = 512;
 
-// What an automatic drafter must leave of the context, of the speed of a long prompt, and of decode where its drafts
-// are of no use. Decode must also keep within the plain plan's margin: see place().
-constexpr double kContextKept = 0.9, kPromptSpeedKept = 0.75, kPlainDecodeKept = 0.97;
+// What an automatic drafter must leave of the context.
+constexpr double kContextKept = 0.9;
 
 DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
   const ModelShape& shape = drafter.shape;
@@ -79,8 +78,7 @@ class Chooser {
       Plan plan = place(model_, machine_, config_,
                         {.drafter = kind,
                          .most_drafts = config_.speculation.tokens.value_or(kMostDrafts),
-                         .experts_on_host = experts},
-                        least_decode());
+                         .experts_on_host = experts});
       predict_speculation(model_, machine_, config_, plan);
       return plan;
     } catch (const Error& error) {
@@ -94,10 +92,7 @@ class Chooser {
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
     if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
-    if (plan->least_decode < least_decode()) return "its memory would slow decoding down";
-    if (2 * plan->kv.slots <= plain_.kv.slots) return "its memory would leave room for fewer sequences";
-    if (kPromptSpeedKept * plan->predicted.first_token_seconds > plain_.predicted.first_token_seconds)
-      return "its memory would slow prompts down";
+    if (plan->predicted.overall < plain_.predicted.overall) return "its memory is worth more to the model itself";
     const bool earns_nothing = plan->speculation.decode <= plain_.predicted.decode;
     if (plan->speculation.has_model() && plan->experts_on_disk > 0 && earns_nothing)
       return "each draft would read more experts from disk";
@@ -107,8 +102,6 @@ class Chooser {
   const std::string& refusal() const { return refusal_; }
 
  private:
-  double least_decode() const { return std::max(plain_.least_decode, kPlainDecodeKept * plain_.predicted.decode); }
-
   const ModelOutline& model_;
   const Machine& machine_;
   const Config& config_;
@@ -147,7 +140,7 @@ void settle_drafter(const ModelOutline& model, Plan& plan) {
   const ModelOutline& drafter = *model.drafter;
   const DrafterSizes& sizes = plan.speculation.sizes.emplace(size_drafter(drafter, plan));
   const RoutedExperts::Scratch scratch =
-      RoutedExperts::scratch(drafter.layers, sizes.experts, sizes.limits, plan.threads);
+      RoutedExperts::scratch(RoutedExperts::sums_of(drafter.layers), sizes.experts, sizes.limits, plan.threads);
   const uint64_t experts = is_copy(sizes.experts.host) ? ExpertCopy::bytes_for(drafter.layers) : drafter.expert_bytes();
   plan.host.drafter = ModelDrafter::host_bytes(drafter.shape, sizes) + scratch.host +
                       header_bytes(drafter.shape.vocabulary) + (sizes.experts.host ? experts : 0);

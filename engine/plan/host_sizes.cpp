@@ -1,5 +1,6 @@
 // The part of size_plan() that divides RAM and the disk.
 #include "cuda/footprint.h"
+#include "engine/plan/overall_speed.h"
 #include "engine/plan/scratch.h"
 #include "engine/plan/sizing_terms.h"
 #include "experts/vram/gpu_slots.h"
@@ -8,13 +9,14 @@
 namespace moraine::sizing {
 namespace {
 
+using HostExperts = Appetite::HostExperts;
+using KvRam = Appetite::KvRam;
 using Partition = Plan::Partition;
 
 // Beside a GPU, the most that an automatic host tier takes beyond one sequence's needs. Pinning RAM delays the start,
 // and takes that RAM from everything else for good.
 constexpr uint64_t kPinnedPrefixBytes = 8 * kGiB;
 constexpr uint64_t kMostAutomaticDisk = 64 * kGiB;
-constexpr int64_t kMostAutomaticDiskBlocks = 1 << 20;
 
 uint64_t free_ram(const Terms& terms, const Plan& plan) { return host_budget(terms.model, plan).left(); }
 
@@ -52,22 +54,24 @@ class Stores {
     }
   }
 
-  // A cache's bytes are shared out by what each partition may lack.
-  void hold(HostMode mode, uint64_t bytes) {
+  // A cache's bytes are shared out by what each partition may lack. It leaves `paged` bytes more to the page cache.
+  void hold(HostMode mode, uint64_t bytes, uint64_t paged = 0) {
     plan_.host.experts = total.all > 0 ? bytes : 0;
     uint64_t kept = 0;
     for (size_t i = 0; i < each_.size(); ++i) {
       ExpertPlacement& experts = plan_.partitions[i].experts;
       experts.host = each_[i].all > 0 ? std::optional(mode) : std::nullopt;
-      experts.host_cache_bytes = 0;
+      experts.host_cache = {};
       if (experts.host != HostMode::kCached) continue;
-      const double share =
-          static_cast<double>(each_[i].absent + each_[i].lendable) / static_cast<double>(total.absent + total.lendable);
+      const auto lacking = static_cast<double>(total.absent + total.lendable);
+      const double share = static_cast<double>(each_[i].absent + each_[i].lendable) / lacking;
       const auto own = static_cast<uint64_t>(share * static_cast<double>(bytes));
-      experts.host_cache_bytes = std::max(own, HostStore::least_cache_bytes(layers_of(i)));
-      kept += std::min(HostStore::cached_expert_bytes(layers_of(i), experts.host_cache_bytes), each_[i].absent);
+      experts.host_cache = {std::max(own, HostStore::least_cache_bytes(layers_of(i))),
+                            std::min(static_cast<double>(paged) / lacking, 1.0)};
+      kept += std::min(HostStore::cached_expert_bytes(layers_of(i), experts.host_cache.bytes), each_[i].absent);
     }
     plan_.experts_on_disk = minus(total.absent, mode == HostMode::kCached ? kept : plan_.host.experts);
+    plan_.paged_experts = std::min(paged, plan_.experts_on_disk + total.lendable);
   }
 
   uint64_t least_cache_bytes() const {
@@ -112,25 +116,29 @@ class Stores {
   std::vector<Lacking> each_;
 };
 
-// A small model's blocks are so small that their index can be the limit. It gets an eighth of `ram`.
-int64_t automatic_disk_blocks(const Terms& terms, const Plan& plan, uint64_t bytes, uint64_t ram) {
+int automatic_disk_blocks(const Terms& terms, const Plan& plan, uint64_t bytes) {
   if (!terms.machine.disk.fault.empty()) return 0;
-  const auto indexed = static_cast<int64_t>(ram / 8 / index_bytes(plan));
-  return std::min({int64_t{DiskStore::slots_in(bytes, plan.format)}, indexed, kMostAutomaticDiskBlocks});
+  return static_cast<int>(std::min<int64_t>(DiskStore::slots_in(bytes, plan.format), kMostAutomaticBlocks));
 }
 
-// The most that the disk tier may take for a context that memory cannot hold.
+// The most that the disk tier may take for a context that memory cannot hold. A small model's blocks are so small that
+// their index can be the limit. It gets an eighth of the free RAM.
 int64_t most_disk_blocks(const Terms& terms, const Plan& plan) {
   if (terms.disk_kv) return plan.kv.disk_blocks;
-  return automatic_disk_blocks(terms, plan, plan.disk.capacity / 2, free_ram(terms, plan));
+  const auto indexed = static_cast<int64_t>(free_ram(terms, plan) / 8 / index_bytes(plan));
+  return std::min<int64_t>(automatic_disk_blocks(terms, plan, plan.disk.capacity / 2), plan.index_allowance + indexed);
 }
 
 // The RAM that an automatic host tier must have beside a copy of the experts.
 uint64_t needed_for_kv(const Terms& terms, const Plan& plan) {
   if (terms.host_kv) return 0;
   const int64_t needed = plan.format.blocks_for(terms.least_context + plan.kv.rows) + 1;
-  const uint64_t alone = minus(needed, plan.kv.vram_blocks + most_disk_blocks(terms, plan));
-  const int64_t tokens = plan.kv.vram_blocks > 0 ? 0 : std::min<int64_t>(terms.appetite.kv_tokens, plan.kv.context);
+  const int claimed = terms.appetite.kv_ram >= KvRam::kExperts ? likely_context(terms.model, terms.config)
+                                                               : terms.appetite.kv_in_memory;
+  const uint64_t alone = std::max(minus(needed, plan.kv.vram_blocks + most_disk_blocks(terms, plan)),
+                                  minus(plan.format.blocks_for(claimed), plan.kv.vram_blocks));
+  const int64_t tokens =
+      plan.kv.vram_blocks > 0 ? 0 : std::min<int64_t>(terms.appetite.kv_before_dense, plan.kv.context);
   return std::max<uint64_t>(alone, tokens / plan.format.tokens()) * host_block_bytes(plan);
 }
 
@@ -147,8 +155,10 @@ uint64_t needed_for_kv(const Terms& terms, const Plan& plan) {
 bool hold_copy(const Terms& terms, Plan& plan, Stores& stores) {
   const std::string& mode = terms.config.experts.mode;
   const uint64_t all = stores.total.all;
-  if (mode == "mmap" || (mode == "auto" && terms.machine.host.is_unified && stores.total.absent < all)) return false;
-  const bool may_pin = mode == "pinned" || terms.layout.host_experts != Layout::HostExperts::kUnpinned;
+  const bool is_wasteful = terms.machine.host.is_unified && stores.total.absent < all;
+  if (mode == "mmap" || (mode == "auto" && (is_wasteful || terms.appetite.host_experts >= HostExperts::kMapped)))
+    return false;
+  const bool may_pin = mode == "pinned" || terms.appetite.host_experts == HostExperts::kPinned;
   const bool pins = may_pin && (!plan.has_gpu() || plan.choice.gpus.front().pin_refusal.empty());
   stores.hold(HostMode::kMmap, 0);
   const uint64_t kv = needed_for_kv(terms, plan);
@@ -176,8 +186,8 @@ bool hold_copy(const Terms& terms, Plan& plan, Stores& stores) {
 // Sizes an automatic KV tier in RAM. `mapped` is the bytes of experts that want the same RAM.
 //
 // The tier starts from a share of the RAM that is spare, and grows to hold the part of a full context that VRAM cannot.
-// It is then capped by what may be pinned and by what failed loads have taught. A primary tier gets what the appetite
-// asks for even at the experts' expense.
+// It is then capped by what may be pinned and by what failed loads have taught. It gets what the appetite claims
+// even at the experts' expense.
 void size_host_kv(const Terms& terms, Plan& plan, uint64_t mapped) {
   KvSizes& kv = plan.kv;
   const int least = kv.host_blocks;
@@ -195,11 +205,17 @@ void size_host_kv(const Terms& terms, Plan& plan, uint64_t mapped) {
     blocks =
         std::max<int64_t>(blocks, std::min(beyond + (kv.vram_blocks > 0 ? kv.window_blocks(plan.format) : 0), spare));
   }
-  if (plan.pins()) blocks = std::min<int64_t>(blocks, blocks_in(plan, terms.appetite.most_pinned_kv));
-  if (kv.vram_blocks == 0) {
-    const int64_t asked = std::min<int64_t>(terms.appetite.kv_tokens / plan.format.tokens(), context);
-    blocks = std::max(blocks, std::min<int64_t>(asked, host_blocks_in(plan, room)));
+  const Appetite& appetite = terms.appetite;
+  const auto claim = [&](int tokens, uint64_t bytes) {
+    const int lacking = std::min(plan.format.blocks_for(tokens), context) - kv.vram_blocks;
+    blocks = std::max<int64_t>(blocks, std::min(lacking, host_blocks_in(plan, bytes)));
+  };
+  if (appetite.kv_ram != KvRam::kAmple) {
+    const uint64_t kept = std::max(appetite.kv_ram == KvRam::kSpare ? mapped : 0, headroom(plan.host.capacity));
+    claim(likely_context(terms.model, terms.config), minus(room, appetite.kv_ram == KvRam::kHeadroom ? 0 : kept));
   }
+  if (plan.pins()) blocks = std::min<int64_t>(blocks, appetite.pinned_blocks);
+  claim(std::max(appetite.kv_in_memory, kv.vram_blocks == 0 ? appetite.kv_before_dense : 0), room);
   kv.host_blocks =
       std::max(least, static_cast<int>(std::min<int64_t>(blocks, blocks_in(plan, terms.machine.host_kv_ceiling))));
 }
@@ -217,14 +233,19 @@ void cover_context(const Terms& terms, Plan& plan) {
 }
 
 // Experts that are not copied get what the KV tiers leave. Unlike the page cache, a cache of our own gives nothing
-// back, so it leaves the headroom alone.
+// back, so the headroom holds experts only as the page cache's.
 void hold_rest(const Terms& terms, Plan& plan, Stores& stores) {
+  stores.hold(HostMode::kMmap, 0);
   const uint64_t free = free_ram(terms, plan);
   const uint64_t budget = minus(free, headroom(plan.host.capacity));
-  const bool is_asked_for =
-      terms.config.experts.mode == "mmap" || terms.layout.host_experts == Layout::HostExperts::kMapped;
-  if (stores.total.absent <= free || is_asked_for || budget < stores.least_cache_bytes()) {
-    return stores.hold(HostMode::kMmap, std::min(stores.total.absent + stores.total.lendable, free));
+  const HostExperts first = terms.appetite.host_experts;
+  const bool is_asked_for = terms.config.experts.mode == "mmap" || first == HostExperts::kMapped;
+  const uint64_t lacking = stores.total.absent + stores.total.lendable;
+  const bool suits_map = first == HostExperts::kCached
+                             ? lacking <= free
+                             : stores.total.absent <= free || budget < stores.least_cache_bytes();
+  if (is_asked_for || suits_map) {
+    return stores.hold(HostMode::kMmap, std::min(lacking, free));
   }
   stores.hold(HostMode::kCached, 0);
   const uint64_t least = stores.least_cache_bytes();
@@ -232,6 +253,7 @@ void hold_rest(const Terms& terms, Plan& plan, Stores& stores) {
   // Rounding up each partition's share may have overdrawn it.
   const Plan::Budget host = host_budget(terms.model, plan);
   if (host.used() > host.capacity) stores.hold(HostMode::kCached, minus(plan.host.experts, least));
+  stores.hold(HostMode::kCached, plan.host.experts, free_ram(terms, plan));
 }
 
 }  // namespace
@@ -242,6 +264,8 @@ void fill_host(const Terms& terms, Plan& plan) {
   const bool is_copied = lacking.all > 0 && hold_copy(terms, plan, stores);
   if (!is_copied && terms.host_experts && *terms.host_experts < lacking.all) {
     stores.hold(HostMode::kCached, *terms.host_experts);
+  } else if (!is_copied && !terms.host_experts && terms.appetite.host_experts == HostExperts::kCached) {
+    stores.hold(HostMode::kCached, 0);
   } else if (!is_copied) {
     stores.hold(HostMode::kMmap, terms.host_experts ? lacking.absent + lacking.lendable : 0);
   }
@@ -250,11 +274,8 @@ void fill_host(const Terms& terms, Plan& plan) {
   const bool takes_rest = lacking.all > 0 && !is_copied && !terms.host_experts;
   const uint64_t mapped = takes_rest ? lacking.absent + lacking.lendable : 0;
   if (!terms.disk_kv) {
-    // Beside experts that RAM cannot hold, the index gets far less.
-    const uint64_t free = free_ram(terms, plan);
     const uint64_t bytes = std::min(plan.disk.capacity / 10, kMostAutomaticDisk);
-    plan.kv.disk_blocks =
-        static_cast<int>(automatic_disk_blocks(terms, plan, bytes, std::max(minus(free, mapped), free / 64)));
+    plan.kv.disk_blocks = std::min(automatic_disk_blocks(terms, plan, bytes), plan.index_allowance);
   }
   if (!terms.host_kv) size_host_kv(terms, plan, mapped);
   cover_context(terms, plan);

@@ -1,17 +1,16 @@
 #include "engine/plan/layouts.h"
 
 #include <numeric>
+#include <ranges>
 
 #include "core/units.h"
+#include "engine/plan/overall_speed.h"
 #include "engine/plan/placement.h"
 #include "engine/plan/scratch.h"
 
 namespace moraine {
 namespace {
 
-// Indices in ModelShape::boundaries, from the model's end back to its start: the GPU at place i has the layers from
-// cuts[i + 1] to cuts[i].
-using Cuts = std::vector<int>;
 using Cards = std::vector<Machine::Gpu>;
 
 KvPortion portion_of(const BlockFormat& format, const Boundary& first, const Boundary& end) {
@@ -20,16 +19,19 @@ KvPortion portion_of(const BlockFormat& format, const Boundary& first, const Bou
 
 Layout make_layout(const PlanInputs& in, Plan plan, Cards cards, const Cuts& cuts) {
   plan.choice.gpus = std::move(cards);
+  plan.gpus.clear();
+  plan.partitions.clear();
   for (const Machine::Gpu& gpu : plan.choice.gpus) plan.gpus.push_back({gpu.memory});
   for (int place = static_cast<int>(cuts.size()) - 2; place >= 0; --place) {
     const LayerRun layers{in.model.shape.boundaries[cuts[place + 1]], in.model.shape.boundaries[cuts[place]]};
     plan.partitions.push_back({.place = place,
                                .layers = layers,
                                .format = plan.format.with_reads(layers.first.read, layers.end.read),
-                               .portion = portion_of(plan.format, layers.first, layers.end)});
+                               .portion = portion_of(plan.format, layers.first, layers.end),
+                               .expert_sums = RoutedExperts::sums_of(in.model.layers_in(layers))});
   }
   plan.pieces_in_ram.resize(in.model.pieces.size());
-  return {std::move(plan)};
+  return {std::move(plan), cuts};
 }
 
 // Splits the layers so that each card can hold the same share of what its own want. The share is a *fill*: up to 1 of
@@ -55,7 +57,8 @@ class Splitter {
       experts += static_cast<double>(bytes_of(model.layers_in({last, boundary})));
       needed_.push_back(by_layer[boundary.layer] +
                         static_cast<double>(sequences * kv.state_bytes(plan.format, context)));
-      wanted_.push_back(experts + static_cast<double>(plan.format.blocks_for(context) * kv.block_bytes()));
+      experts_.push_back(experts);
+      kv_.push_back(static_cast<double>(plan.format.blocks_for(context) * kv.block_bytes()));
       last = boundary;
     }
   }
@@ -68,15 +71,29 @@ class Splitter {
     double high = kMost;
     for (int round = 0; round < 32; ++round) {
       const double middle = (low + high) / 2;
-      (cut(rooms, middle).second ? low : high) = middle;
+      (cut(rooms, Shares::at(middle)).second ? low : high) = middle;
     }
     return low;
   }
 
   // Each card in turn takes as many layers as it can at this fill, and at least one.
-  Cuts cut(std::span<const Machine::Gpu> cards, double fill) const { return cut(rooms_of(cards), fill).first; }
+  Cuts cut(std::span<const Machine::Gpu> cards, double fill) const {
+    return cut(rooms_of(cards), Shares::at(fill)).first;
+  }
+
+  // As that, with all dense weights and these shares of the rest. None if the last card would lack room.
+  std::optional<Cuts> cut(std::span<const Machine::Gpu> cards, double experts, double kv) const {
+    auto [cuts, fits] = cut(rooms_of(cards), {1, experts, kv});
+    return fits ? std::optional(std::move(cuts)) : std::nullopt;
+  }
 
  private:
+  struct Shares {
+    double dense, experts, kv;
+
+    static Shares at(double fill) { return {std::min(fill, 1.0), std::max(fill - 1, 0.0), std::max(fill - 1, 0.0)}; }
+  };
+
   std::vector<double> rooms_of(std::span<const Machine::Gpu> cards) const {
     std::vector<double> rooms;
     for (const Machine::Gpu& gpu : cards) {
@@ -87,14 +104,14 @@ class Splitter {
   }
 
   // Also returns whether every card has room for what it took.
-  std::pair<Cuts, bool> cut(std::span<const double> rooms, double fill) const {
+  std::pair<Cuts, bool> cut(std::span<const double> rooms, const Shares& shares) const {
     Cuts cuts = {static_cast<int>(needed_.size()) - 1};
     bool fits = true;
     for (auto later = static_cast<int>(rooms.size()); const double room : rooms) {
       const int end = cuts.back();
       const auto holds_from = [&](int first) {
-        return std::min(fill, 1.0) * (needed_[end] - needed_[first]) +
-                   std::max(fill - 1, 0.0) * (wanted_[end] - wanted_[first]) <=
+        return shares.dense * (needed_[end] - needed_[first]) + shares.experts * (experts_[end] - experts_[first]) +
+                   shares.kv * (kv_[end] - kv_[first]) <=
                room;
       };
       int first = --later == 0 ? 0 : end - 1;
@@ -107,8 +124,25 @@ class Splitter {
 
   OpLimits limits_;
   std::vector<double> needed_;  // by boundary: the bytes before it
-  std::vector<double> wanted_;
+  std::vector<double> experts_;
+  std::vector<double> kv_;
 };
+
+// The split that fills the cards evenly. If the first is faster than the last, it may do better with more of the
+// layers, and with room for less than all of their experts, or of their KV.
+std::vector<Cuts> list_splits(const PlanInputs& in, const Splitter& splitter, std::span<const Machine::Gpu> cards) {
+  const double fill = splitter.best_fill(cards);
+  std::vector<Cuts> splits = {splitter.cut(cards, fill)};
+  if (fill <= 1 || cards.front().bandwidth.value <= cards.back().bandwidth.value) return splits;
+  const auto depths = likely_depths(in.model, in.config);
+  for (const int depth : depths | std::views::reverse) {
+    for (const double experts : {0.0, std::min(fill - 1, 1.0) / 2, 1.0}) {
+      const std::optional<Cuts> cuts = splitter.cut(cards, experts, 1.0 * depth / planned_context(in.model, in.config));
+      if (cuts && std::ranges::count(splits, *cuts) == 0) splits.push_back(*cuts);
+    }
+  }
+  return splits;
+}
 
 // A card can run layers beside the primary GPU only if it reads the same pinned memory.
 bool can_join(const Machine::Gpu& gpu, const Machine::Gpu& primary) {
@@ -210,15 +244,23 @@ std::vector<Layout> list_layouts(const PlanInputs& in, const BlockFormat& format
     cards.insert(cards.end(), others.begin(), others.end());
     for (int count = 2; count <= std::min<int64_t>(usable, runs); ++count) {
       const std::span some = std::span(cards).first(count);
-      const double fill = splitter.best_fill(some);
-      std::vector<Cuts> splits = {splitter.cut(some, fill)};
-      // A lower fill gives the first cards more of the layers, which pays if they are faster.
-      for (const double share : {1 / 2.0, 1 / 4.0, 1 / 16.0, 1 / 64.0}) {
-        if (fill <= 1 || primary.bandwidth.value <= some.back().bandwidth.value) break;
-        const Cuts cuts = splitter.cut(some, 1 + share * std::min(fill - 1, 2.0));
-        if (cuts != splits.back()) splits.push_back(cuts);
+      for (const Cuts& cuts : list_splits(in, splitter, some)) layouts.push_back(make_layout(in, plan, cards, cuts));
+    }
+  }
+  return layouts;
+}
+
+std::vector<Layout> list_recuts(const PlanInputs& in, const Layout& layout, int steps) {
+  const Plan& plan = layout.skeleton;
+  std::vector<Layout> layouts;
+  for (size_t first = 1; first + 1 < layout.cuts.size() && !in.config.gpu.layers; ++first) {
+    for (const int shift : {-steps, steps}) {
+      Cuts cuts = layout.cuts;
+      for (size_t last = first; last + 1 < cuts.size(); ++last) {
+        cuts[last] += shift;
+        if (std::ranges::adjacent_find(cuts, std::less_equal()) != cuts.end()) continue;
+        layouts.push_back(make_layout(in, plan, plan.choice.gpus, cuts));
       }
-      for (const Cuts& cuts : splits) layouts.push_back(make_layout(in, plan, cards, cuts));
     }
   }
   return layouts;

@@ -13,20 +13,24 @@ struct PlanInputs {
   const Config& config;
 };
 
+// Indices in ModelShape::boundaries, from the model's end back to its start: the GPU at place i has the layers from
+// cuts[i + 1] to cuts[i].
+using Cuts = std::vector<int>;
+
 // All of a plan but its sizes.
 struct Layout {
-  enum class HostExperts { kBest, kUnpinned, kMapped };
-
-  Plan skeleton;                // the order of the GPUs, their partitions, and every memory's capacity
-  bool caches_experts = true;   // in VRAM. Where that is RAM too, they may do better in the host's store alone
-  bool lends = false;           // the expert cache lends VRAM to the KV cache
-  bool streams_experts = true;  // a GPU has staging buffers for experts that cross PCIe
-  HostExperts host_experts = HostExperts::kBest;
+  Plan skeleton;  // the order of the GPUs, their partitions, and every memory's capacity
+  Cuts cuts;
+  bool caches_experts = true;  // in VRAM. Where that is RAM too, they may do better in the host's store alone
 };
 
 // Each choice of the GPUs that run layers, of their order, and of where their runs meet. The first has the best card
 // alone. Throws Fault::kBadInput for a gpu.layers that the model cannot follow.
 std::vector<Layout> list_layouts(const PlanInputs& inputs, const BlockFormat& format,
                                  const Plan::Speculation& speculation);
+
+// The layouts in which one GPU's run is `steps` boundaries longer, and another's that much shorter. There are none if
+// the settings give the split.
+std::vector<Layout> list_recuts(const PlanInputs& inputs, const Layout& layout, int steps);
 
 }  // namespace moraine

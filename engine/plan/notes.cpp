@@ -4,7 +4,7 @@
 
 #include "core/units.h"
 #include "engine/plan/drafting.h"
-#include "engine/plan/layouts.h"
+#include "engine/plan/overall_speed.h"
 #include "engine/plan/placement.h"
 #include "engine/plan/prediction.h"
 #include "engine/plan/remedies.h"
@@ -32,7 +32,7 @@ class Annotator {
         warn("GPU {} is not used: {}", gpus[i].ordinal, gpus[i].fault);
       } else if (i >= plan_.partitions.size() && plan_.gpus[i].experts == 0) {
         note("{} is not used: {}", plan_.choice.label(static_cast<int>(i)),
-             plan_.holds_everything() ? "the others hold everything" : "it would slow the decode of short texts");
+             plan_.holds_everything() ? "the others hold everything" : "the plan is faster without it");
       }
     }
     if (plan_.choice.kind == DeviceKind::kCuda && !machine_.host.is_unified &&
@@ -99,16 +99,18 @@ class Annotator {
     note("a sequence beyond {} tokens spills its KV to {}; decode then {} {} tokens", primary, where, change, context);
   }
 
-  // A slower card that is left idle for the sake of short texts may still keep a long one's KV out of RAM.
-  void idle_card() {
+  // A slower card that has few layers or none, for the sake of shorter texts, could keep a long one's KV out of RAM.
+  void other_split() {
     const int context = plan_.kv.context;
     const bool spills = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() < context;
-    if (!spills || config_.gpu.layers || plan_.gpus_in_use().size() == plan_.gpus.size()) return;
+    if (!spills || config_.gpu.layers || plan_.gpus.size() < 2) return;
     const double own = predict_decode_at(model_, machine_, plan_, context);
     double best = kWorthTelling * own;
     std::string advice;
+    int tries = 4;  // Each is a whole search.
     for (const Layout& layout : list_layouts({model_, machine_, config_}, plan_.format, plan_.speculation)) {
-      if (layout.skeleton.partitions.size() <= plan_.partitions.size()) continue;
+      if (layout.skeleton.partitions.size() != std::min(plan_.partitions.size() + 1, plan_.gpus.size())) continue;
+      if (tries-- == 0) break;
       const std::vector<std::string> settings = settings_for(layout.skeleton);
       const std::optional<Plan> split = plan_with(settings);
       const double deep = split ? predict_decode_at(model_, machine_, *split, context) : 0;
@@ -118,7 +120,19 @@ class Annotator {
                            fmt::join(settings, "' --set '"), format_speed(deep), context, format_speed(own),
                            format_speed(split->predicted.decode));
     }
-    if (!advice.empty()) warn("long texts would be faster over more cards: {}", advice);
+    if (!advice.empty()) warn("the longest texts would be faster with another split: {}", advice);
+  }
+
+  // A stated context is planned for as one that will be reached, which may cost a short text its speed.
+  void short_texts() {
+    if (plan_.holds_everything() || config_.model.context <= kShortContext) return;
+    const std::string setting = fmt::format("model.context={}", kShortContext);
+    const double decode = decode_with(setting);
+    if (decode < kWorthNoting * plan_.predicted.decode) return;
+    note(
+        "the plan is made for texts up to model.context: with --set {}, short ones decode at {} tok/s instead of "
+        "{}",
+        setting, format_speed(decode), format_speed(plan_.predicted.decode));
   }
 
   // An automatic disk tier takes at most half of the free space, so a long context can still push experts out of
@@ -144,6 +158,13 @@ class Annotator {
     if (plan_.has_gpu()) too_small("kv.vram", config_.kv.vram, plan_.kv.vram_blocks);
     too_small("kv.host", config_.kv.host, plan_.kv.host_blocks);
     too_small("kv.disk", config_.kv.disk, plan_.kv.disk_blocks);
+    if (config_.kv.host.kind == Size::Kind::kAuto && plan_.host.kv > plan_.host.left() &&
+        spared_headroom(plan_) < 0.5) {
+      warn(
+          "the KV cache leaves only {} of RAM to the rest of the machine: to leave more, lower model.context or set "
+          "kv.host",
+          format_bytes(plan_.host.left()));
+    }
     if (!machine_.disk.fault.empty() && config_.kv.disk.kind == Size::Kind::kAuto) {
       warn("there is no KV tier on disk, since {}", machine_.disk.fault);
     }
@@ -188,7 +209,8 @@ class Annotator {
   }
 
  private:
-  static constexpr double kWorthTelling = 1.25;
+  static constexpr double kWorthTelling = 1.25, kWorthNoting = 1.05;
+  static constexpr int kShortContext = 4096;
 
   // None if the model does not fit with those settings.
   std::optional<Plan> plan_with(const std::vector<std::string>& settings) const {
@@ -245,8 +267,9 @@ void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, co
   annotator.processors();
   annotator.dense_weights();
   annotator.context();
-  annotator.idle_card();
+  annotator.other_split();
   annotator.crowding();
+  annotator.short_texts();
   annotator.kv_tiers();
   annotator.experts();
 }

@@ -2,18 +2,15 @@
 
 #include "engine/plan/plan.h"
 
-// Placement: the part of make_plan() that searches for the best plan. It sizes each layout (layouts.h) for several
-// appetites (sizing.h), and prices each result with the speed model (prediction.h).
-//
-// Decode comes first: a plan must write a short reply nearly as fast as the leanest plan of any layout does. So no
-// hand-set size can do much better there. Among such plans, the best is that whose turns of a conversation are the
-// quickest, from short ones to a full context.
+// Placement: the part of make_plan() that searches for the best plan. It sizes each layout (layouts.h) for many
+// appetites (sizing.h), and keeps the result with the highest overall speed (overall_speed.h).
 //
 // All of it is pure, and any thread may call it. Remedies, notes and advice call place() to try other settings.
 namespace moraine {
 
 inline constexpr int kLongestContext = 1 << 24;
 inline constexpr int kShortestChunk = 32;
+inline constexpr int kDefaultParallel = 8;
 
 // The context that a plan aims for. An automatic one is then cut to what the KV tiers hold.
 inline int planned_context(const ModelOutline& model, const Config& config) {
@@ -25,9 +22,8 @@ DType kv_type_for(const ModelShape& shape, const Config& config);
 BlockFormat format_for(const ModelShape& shape, const Config& config);
 
 // A plan with its predictions, and without its notes. Throws Fault::kDoesNotFit with what is needed and what is there.
-// `least_decode`, if it can be reached, is the speed to keep in place of this search's own margin.
 Plan place(const ModelOutline& model, const Machine& machine, const Config& config,
-           const Plan::Speculation& speculation = {}, std::optional<double> least_decode = {});
+           const Plan::Speculation& speculation = {});
 
 // Whether place() would succeed, which is far quicker to tell.
 bool can_place(const ModelOutline& model, const Machine& machine, const Config& config);

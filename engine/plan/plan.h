@@ -8,6 +8,7 @@
 #include "engine/speculate/drafter_sizes.h"
 #include "engine/speculate/round_costs.h"
 #include "engine/speculate/speculation_counts.h"
+#include "experts/routed_experts.h"
 #include "tiers/attention_share.h"
 #include "tiers/format/kv_sizes.h"
 
@@ -56,6 +57,7 @@ struct Plan {
     KvPortion portion;
     int own_blocks = 0;  // of the VRAM tier. It borrows the memory of the others: see ExpertPlacement::loans
     ExpertPlacement experts;
+    RoutedExperts::LayerSums expert_sums;
     AttentionPaces attention;
     DenseWork dense;
     HostWeights::Sizes host_weights;
@@ -77,6 +79,8 @@ struct Plan {
     int long_prompt = 0;
     double first_token_seconds = 0;  // after a new prompt of `long_prompt` tokens
     PromptCost prompt_cost;
+    double mean_decode = 0;  // over the context that a user will reach
+    double overall = 0;      // what the search makes the most of. See overall_speed.h for both
   };
 
   struct Speculation {
@@ -108,10 +112,11 @@ struct Plan {
   Budget host;
   Budget disk;                      // `kv` is the disk tier's capacity, its index included
   uint64_t experts_on_disk = 0;     // left in the model's files, which `disk` does not count
+  uint64_t paged_experts = 0;       // left there too, but kept by the page cache in the RAM that `host` leaves
   uint64_t table_on_disk = 0;       // the HostTable, if that too is left there
   uint64_t pin_allowance = 0;       // the pinned RAM for whose page tables each GPU's `scratch` has room
+  int index_allowance = 0;          // the blocks on disk for whose index the host's `scratch` has room, at the least
   uint64_t spare_for_requests = 0;  // of the host's `scratch`: RAM that nothing else wanted
-  double least_decode = 0;          // the Speeds::decode that the search had to keep
   // Set while the search runs on emulated devices. They are slower than the CPU, and are planned for as the GPUs that
   // they stand for: many times as fast, and with no cost of launching or of waiting.
   bool imitates_gpu = false;

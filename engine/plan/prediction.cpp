@@ -11,7 +11,6 @@ namespace {
 using Partition = Plan::Partition;
 
 constexpr int kPromptTokens = 512, kLongPrompt = 32768;
-constexpr int kShortLength = 128;
 
 constexpr double kBothEfficiency = 0.9;      // of RAM's bandwidth, when the CPU and PCIe read together
 constexpr double kSecondarySeconds = 30e-6;  // not measured: a layer's copies to and from secondary GPUs
@@ -65,9 +64,8 @@ std::vector<int> absent_experts(const ModelOutline& model, const Plan& plan, con
 double disk_seconds(const ModelOutline& model, const Machine& machine, const Plan& plan, double bytes, double absent) {
   const std::optional<HostMode> mode = plan.host_mode();
   if (!mode || is_copy(mode)) return 0;
-  const auto in_ram = static_cast<double>(plan.experts_on_disk > 0
-                                              ? model.expert_bytes() - plan.experts_in_vram() - plan.experts_on_disk
-                                              : plan.host.experts);
+  const uint64_t unread = model.expert_bytes() - plan.experts_in_vram() - plan.experts_on_disk;
+  const auto in_ram = static_cast<double>((plan.experts_on_disk > 0 ? unread : plan.host.experts) + plan.paged_experts);
   if (absent <= in_ram) return 0;
   const bool paged = mode == HostMode::kMmap;
   // In a step that reads more than RAM holds, the kernel evicts each expert before its next use.
@@ -207,15 +205,10 @@ AttentionPaces attention_paces(const ModelOutline& model, const Machine& machine
                      (delay(plan, kMailboxSeconds) + queries_and_results / link)};
 }
 
-struct KvTime {
-  double seconds = 0;
-  double cpu_products = 0;  // of attention, which the CPU takes from the GPU
-};
-
-// Reading the partition's KV from its tiers. Whatever memory cannot hold is priced as on disk, even where the tiers end
-// before that, which is what makes a longer context worth something to the search.
-KvTime kv_time(const ModelOutline& model, const Machine& machine, const Plan& plan, const Partition& partition,
-               const Load& load) {
+// Attention over the partition's KV in its tiers, and its dense layers. Whatever memory cannot hold is priced as on
+// disk, even where the tiers end before that.
+double attention_and_dense_seconds(const ModelOutline& model, const Machine& machine, const Plan& plan,
+                                   const Partition& partition, const Load& load) {
   const BlockFormat& format = partition.format;
   const double blocks = load.keys / format.tokens();
   const double in_vram = std::min<double>(blocks, plan.kv.device_blocks());
@@ -223,27 +216,27 @@ KvTime kv_time(const ModelOutline& model, const Machine& machine, const Plan& pl
   const double on_disk = blocks - in_vram - on_host;
   const double device_rate = device_throughput(machine, plan, partition, Reading::kDense).bytes;
   const double host_rate = plan.has_gpu() ? link_throughput(machine, plan, partition) : device_rate;
+  const double dense = dense_seconds(model, machine, plan, partition, load, 0);
   // Blocks on disk are streamed whole, since the keys are selected on the device. So are a prompt's, for each chunk.
   const auto streamed = static_cast<double>(format.bytes_streamed());
-  KvTime time{on_disk * streamed / std::min(host_rate, kDiskEfficiency * machine.disk.bandwidth.value)};
+  const double from_disk = on_disk * streamed / std::min(host_rate, kDiskEfficiency * machine.disk.bandwidth.value);
   if (!load.decodes) {
     const double chunks = std::max(1.0 * load.rows / plan.limits.rows, 1.0);
-    return {chunks * (time.seconds + streamed * (in_vram / device_rate + on_host / host_rate))};
-  }
-
-  // The CPU's share is balanced to take as long as the GPU's, so it only takes work away. It needs all KV in memory.
-  double by_cpu = 0;  // in blocks
-  if (plan.has_gpu() && format.shareable_bytes() > 0 && on_host >= 1 && on_disk == 0) {
-    const AttentionPaces paces = attention_paces(model, machine, plan, partition);
-    const auto host_blocks = static_cast<int>(on_host);
-    by_cpu = AttentionShare(paces).choose({1, static_cast<int>(in_vram), host_blocks}, host_blocks);
-    if (by_cpu > 0) time.seconds += paces.handoff;
+    return dense + chunks * (from_disk + streamed * (in_vram / device_rate + on_host / host_rate));
   }
   const auto needed = static_cast<double>(format.bytes_needed(std::llround(load.keys)));
-  time.seconds += in_vram * needed / device_rate +
-                  (on_host * needed - by_cpu * static_cast<double>(format.shareable_bytes())) / host_rate;
-  time.cpu_products = by_cpu * format.shareable_products();
-  return time;
+  const double reading = from_disk + in_vram * needed / device_rate + on_host * needed / host_rate;
+  if (!plan.has_gpu() || format.shareable_bytes() == 0 || on_host < 1 || on_disk > 0) return dense + reading;
+
+  // The CPU's share is balanced to take as long as the GPU's, so it only takes work away. It needs all KV in memory. On
+  // a real GPU it is not counted on to do better than VRAM would.
+  const AttentionPaces paces = attention_paces(model, machine, plan, partition);
+  const auto host_blocks = static_cast<int>(on_host);
+  const double by_cpu = AttentionShare(paces).choose({1, static_cast<int>(in_vram), host_blocks}, host_blocks);
+  const double shared = dense_seconds(model, machine, plan, partition, load, by_cpu * format.shareable_products()) +
+                        reading - by_cpu * static_cast<double>(format.shareable_bytes()) / host_rate;
+  const double least = plan.choice.kind == DeviceKind::kCuda ? dense + blocks * needed / device_rate : 0;
+  return std::min(dense + reading, paces.handoff + std::max(shared, least));
 }
 
 // The partitions take their turns, so a step is the sum of theirs, and of reading experts from disk.
@@ -251,34 +244,32 @@ double step_seconds(const ModelOutline& model, const Machine& machine, const Pla
   double seconds = table_seconds(model, machine, plan, load.rows);
   ExpertTime experts;
   for (const Partition& partition : plan.partitions) {
-    const KvTime kv = kv_time(model, machine, plan, partition, load);
-    seconds += kv.seconds + dense_seconds(model, machine, plan, partition, load, kv.cpu_products);
+    seconds += attention_and_dense_seconds(model, machine, plan, partition, load);
     add_experts(model, machine, plan, partition, load, experts);
   }
   return seconds + experts.seconds +
          experts.host_bytes * disk_seconds(model, machine, plan, experts.host_bytes, experts.absent_bytes);
 }
 
-// The prefill of `tokens` that follow `cached` ones. A few of its steps stand for them all.
-double prompt_seconds(const ModelOutline& model, const Machine& machine, const Plan& plan, int cached, int tokens,
-                      int most_samples) {
+// The prefill of `tokens`. A few of its steps stand for them all.
+double prompt_seconds(const ModelOutline& model, const Machine& machine, const Plan& plan, int tokens) {
+  constexpr int kSamples = 6;
   const int rows = std::min(tokens, plan.limits.most_rows());
-  const int samples = std::min(ceil_div(tokens, rows), most_samples);
+  const int samples = std::min(ceil_div(tokens, rows), kSamples);
   double seconds = 0;
   for (int i = 0; i < samples; ++i) {
-    seconds += step_seconds(model, machine, plan, {rows, cached + (i + 0.5) * tokens / samples, /*decodes=*/false});
+    seconds += step_seconds(model, machine, plan, {rows, (i + 0.5) * tokens / samples, /*decodes=*/false});
   }
   return seconds / samples * tokens / rows;
 }
 
 Plan::Speeds predict_speeds(const ModelOutline& model, const Machine& machine, const Plan& plan) {
-  constexpr int kSamples = 16;
   const int context = plan.kv.context;
-  Plan::Speeds speeds{.decode = predict_short_decode(model, machine, plan),
+  Plan::Speeds speeds{.decode = predict_decode_at(model, machine, plan, std::min(kShortLength, context)),
                       .prompt = std::min(kPromptTokens, context),
                       .long_prompt = std::min(kLongPrompt, context)};
-  speeds.prefill = speeds.prompt / prompt_seconds(model, machine, plan, 0, speeds.prompt, kSamples);
-  speeds.first_token_seconds = prompt_seconds(model, machine, plan, 0, speeds.long_prompt, kSamples);
+  speeds.prefill = speeds.prompt / prompt_seconds(model, machine, plan, speeds.prompt);
+  speeds.first_token_seconds = predict_first_token(model, machine, plan, context);
   const int rows = plan.limits.most_rows();
   const auto token_at = [&](double keys) {
     return step_seconds(model, machine, plan, {rows, keys, /*decodes=*/false}) / rows;
@@ -332,20 +323,8 @@ double predict_decode_at(const ModelOutline& model, const Machine& machine, cons
   return 1 / step_seconds(model, machine, plan, {.keys = static_cast<double>(length)});
 }
 
-double predict_short_decode(const ModelOutline& model, const Machine& machine, const Plan& plan) {
-  return predict_decode_at(model, machine, plan, std::min(kShortLength, plan.kv.context));
-}
-
-double predict_turn(const ModelOutline& model, const Machine& machine, const Plan& plan, int context) {
-  constexpr int kShortestTurn = 1024, kReplyTokens = 512;
-  double logarithms = 0;
-  int turns = 0;
-  for (int depth = context; turns == 0 || depth >= kShortestTurn; depth /= 4, ++turns) {
-    const int tokens = std::clamp(depth / 2, 1, kLongPrompt);
-    logarithms += std::log(prompt_seconds(model, machine, plan, depth - tokens, tokens, 1) +
-                           kReplyTokens / predict_decode_at(model, machine, plan, depth));
-  }
-  return std::exp(logarithms / turns);
+double predict_first_token(const ModelOutline& model, const Machine& machine, const Plan& plan, int context) {
+  return prompt_seconds(model, machine, plan, std::min(kLongPrompt, context));
 }
 
 void predict(const ModelOutline& model, const Machine& machine, Plan& plan) {

@@ -9,6 +9,9 @@
 // throughput.h. (StepEstimate starts from a measured run instead.) All of it is pure, and any thread may call it.
 namespace moraine {
 
+// The depth of Speeds::decode.
+inline constexpr int kShortLength = 128;
+
 // The bytes of weights that a prompt of `tokens` tokens reads from host memory. Each chunk reads an expert once however
 // many of its tokens chose it. One token is a decode step.
 double host_traffic(const ModelOutline& model, const Plan& plan, int tokens);
@@ -23,12 +26,8 @@ double device_read_rate(const Machine& machine, const Plan& plan);
 // See HostWeights::Sizes::cpu_rows.
 int most_cpu_rows(const Machine& machine, const Plan& plan, const Plan::Partition& partition);
 
-// Speeds::decode.
-double predict_short_decode(const ModelOutline& model, const Machine& machine, const Plan& plan);
-
-// The seconds that a turn of a conversation takes, as the geometric mean over depths from 1,024 tokens to `context`. A
-// turn reads half of its depth as new tokens, up to 32,768, and writes 512.
-double predict_turn(const ModelOutline& model, const Machine& machine, const Plan& plan, int context);
+// Speeds::first_token_seconds, were the plan's context `context`.
+double predict_first_token(const ModelOutline& model, const Machine& machine, const Plan& plan, int context);
 
 // Fills in the plan's speeds, and the rates from which each partition's MissModel and AttentionShare start.
 void predict(const ModelOutline& model, const Machine& machine, Plan& plan);

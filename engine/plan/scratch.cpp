@@ -23,8 +23,8 @@ constexpr uint64_t kBytesPerWord = 384;
 constexpr uint64_t kConnectionBytes = 48 * kKiB;  // a thread's stack, and a request's headers
 constexpr uint64_t kArenaBytes = 8 * kMiB;        // the ends of malloc's arenas, which it does not give back
 
-RoutedExperts::Scratch expert_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
-  return RoutedExperts::scratch(model.layers_in(partition.layers), partition.experts, plan.limits, plan.threads);
+RoutedExperts::Scratch expert_scratch(const Plan& plan, const Plan::Partition& partition) {
+  return RoutedExperts::scratch(partition.expert_sums, partition.experts, plan.limits, plan.threads);
 }
 
 bool may_share_attention(const Plan& plan, const Plan::Partition& partition) {
@@ -58,8 +58,8 @@ uint64_t tied_copy_bytes(const ModelOutline& model, const Plan& plan) {
 
 uint64_t partition_host_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
   const ExpertPlacement& experts = partition.experts;
-  uint64_t bytes = expert_scratch(model, plan, partition).host +
-                   HostWeights::host_bytes(model.shape, partition.host_weights, plan.threads);
+  uint64_t bytes =
+      expert_scratch(plan, partition).host + HostWeights::host_bytes(model.shape, partition.host_weights, plan.threads);
   if (may_share_attention(plan, partition))
     bytes += HostAttention::host_bytes(partition.format, plan.limits, plan.threads);
   if (partition.place > 0) bytes += plan.kv.view_host_scratch(plan.format) + Recorder::host_bytes(0, {});
@@ -111,8 +111,8 @@ uint64_t pinned_bytes(const ModelOutline& model, const Plan& plan) {
 
 uint64_t device_scratch(const ModelOutline& model, const Plan& plan, const Plan::Partition& partition) {
   const int drafts = plan.speculation.most_drafts;
-  uint64_t bytes = plan.kv.device_scratch(plan.format, partition.portion) +
-                   expert_scratch(model, plan, partition).first_gpu + partition.host_weights.staging_bytes;
+  uint64_t bytes = plan.kv.device_scratch(plan.format, partition.portion) + expert_scratch(plan, partition).first_gpu +
+                   partition.host_weights.staging_bytes;
   if (partition.place == 0) {
     bytes += StepRunner::device_bytes(model.shape, plan.limits, {plan.kv.slots, drafts});
   } else {
@@ -126,17 +126,16 @@ uint64_t device_scratch(const ModelOutline& model, const Plan& plan, const Plan:
          late_graph_bytes(plan, partition) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
 }
 
-uint64_t secondary_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu) {
+uint64_t secondary_scratch(const Plan& plan, const Machine::Gpu& gpu) {
   const ExpertPlacement two_gpus{.slots = {{}, {}}};
-  const std::span<const ExpertLayer> layers = model.layers_in(plan.partitions.back().layers);
-  return RoutedExperts::scratch(layers, two_gpus, plan.limits, plan.threads).further_gpu +
+  return RoutedExperts::scratch(plan.partitions.back().expert_sums, two_gpus, plan.limits, plan.threads).further_gpu +
          gpu.workspace_bytes(plan.limits) + gpu.driver_reserve + cuda::page_table_vram(plan.pin_allowance);
 }
 
 Plan::Budget gpu_budget(const ModelOutline& model, const Plan& plan, int place) {
   Plan::Budget budget = plan.gpus[place];
   if (place >= std::ssize(plan.partitions)) {
-    budget.scratch = budget.experts > 0 ? secondary_scratch(model, plan, plan.choice.gpus[place]) : 0;
+    budget.scratch = budget.experts > 0 ? secondary_scratch(plan, plan.choice.gpus[place]) : 0;
     return budget;
   }
   const Plan::Partition& partition = plan.partitions[plan.partitions.size() - 1 - place];
@@ -196,9 +195,11 @@ void give_spare_ram_to_requests(Plan& plan) {
 uint64_t header_bytes(int vocabulary) { return kBytesPerWord * vocabulary; }
 
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
+  KvSizes kv = plan.kv;
+  kv.disk_blocks = std::max(kv.disk_blocks, plan.index_allowance);
   uint64_t bytes =
       process_bytes(plan.host.capacity, plan.threads, plan.choice.kind) + header_bytes(model.shape.vocabulary) +
-      StepRunner::host_bytes(model.shape, plan.limits, plan.partitions.size()) + plan.kv.host_scratch(plan.format) +
+      StepRunner::host_bytes(model.shape, plan.limits, plan.partitions.size()) + kv.host_scratch(plan.format) +
       client_room(plan).request_bytes + Constrainer::kSharedBytes + tied_copy_bytes(model, plan) +
       Recorder::host_bytes(static_cast<int>(model.layers.size()), plan.limits);
   if (plan.speculation.drafter == DrafterKind::kLookup)
@@ -210,7 +211,7 @@ uint64_t host_scratch(const ModelOutline& model, const Plan& plan) {
   uint64_t caches = 0;
   for (const Plan::Partition& partition : plan.partitions) {
     bytes += partition_host_scratch(model, plan, partition);
-    caches += partition.experts.host_cache_bytes;
+    caches += partition.experts.host_cache.bytes;
   }
   // A cache whose budget is too small still needs somewhere to read into.
   return bytes + caches - std::min(caches, plan.host.experts);

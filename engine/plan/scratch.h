@@ -15,7 +15,7 @@ uint64_t device_scratch(const ModelOutline& model, const Plan& plan, const Plan:
 uint64_t host_scratch(const ModelOutline& model, const Plan& plan);
 
 // What a secondary GPU takes besides its experts, if it holds any.
-uint64_t secondary_scratch(const ModelOutline& model, const Plan& plan, const Machine::Gpu& gpu);
+uint64_t secondary_scratch(const Plan& plan, const Machine::Gpu& gpu);
 
 // A memory's budget, with the KV and the scratch that follow from the plan's present sizes.
 Plan::Budget gpu_budget(const ModelOutline& model, const Plan& plan, int place);

@@ -35,7 +35,7 @@ int64_t missing_blocks(const Terms& terms, const Plan& plan) {
   if (held == 0) return needed;
   if (kv.longest_context(plan.format) >= terms.least_context) return 0;
   // Tiers that the user sized set an automatic context, however short.
-  if (!terms.config.model.context && (terms.host_kv || terms.vram_kv)) return 0;
+  if (!terms.config.model.context && (terms.host_kv || (terms.vram_kv && terms.appetite.has_vram_kv))) return 0;
   const int64_t spilling = needed + kv.window_blocks(plan.format) - held - kv.working_blocks();
   return std::clamp<int64_t>(spilling, 1, needed);
 }
@@ -87,6 +87,7 @@ Terms make_terms(const PlanInputs& in, const Layout& layout, const Appetite& app
     for (const Plan::Partition& partition : plan.partitions) together += plan.gpus[partition.place].capacity;
     const uint64_t largest = std::ranges::max(plan.gpus, {}, &Plan::Budget::capacity).capacity;
     terms.vram_kv = explicit_size("kv.vram", config.kv.vram, largest, together, "device memory");
+    if (!appetite.has_vram_kv) terms.vram_kv = 0;
     const uint64_t primary = plan.gpus.front().capacity;
     explicit_size("experts.vram", config.experts.vram, primary, primary, "device memory");
   }
@@ -124,6 +125,7 @@ Plan make_floor(const Terms& terms) {
   if (terms.disk_kv) {
     kv.disk_blocks = static_cast<int>(std::min<int64_t>(DiskStore::slots_in(*terms.disk_kv, plan.format), kMostBlocks));
   }
+  if (!terms.disk_kv) plan.index_allowance = terms.appetite.disk_blocks;
   if (plan.has_gpu() && !plan.choice.gpus.front().pin_refusal.empty() && kv.device_blocks() == 0) {
     fail(Fault::kDoesNotFit, "with kv.vram at 0 the GPU must read its KV in pinned RAM, but it can pin none ({})",
          plan.choice.gpus.front().pin_refusal);
@@ -156,7 +158,7 @@ uint64_t unified_share(const Terms& terms, const Plan& floor) {
   if (!terms.model.layers.empty()) {
     partition.experts = {.slots = {std::vector<int>(terms.model.layers.size())},
                          .host = HostMode::kCached,
-                         .host_cache_bytes = HostStore::least_cache_bytes(terms.model.layers)};
+                         .host_cache = {HostStore::least_cache_bytes(terms.model.layers)}};
   }
   const uint64_t pool = plan.host.capacity;
   const uint64_t kept = host_budget(terms.model, plan).used() + terms.host_experts.value_or(0) + 2 * headroom(pool);
@@ -178,20 +180,33 @@ Plan fill_memories(const Terms& terms, Plan plan, int64_t least_vram_blocks) {
   return plan;
 }
 
-// If the tiers together cannot hold the least context, the missing blocks are forced into VRAM. That may push weights
-// into RAM, and so shrink the other tiers, so it is tried again a few times, with more to spare each time.
+// If the tiers together cannot hold the least context, or memory what the appetite claims, the missing blocks are
+// forced into VRAM. That may push weights into RAM, and so shrink the other tiers, so it is tried again a few times,
+// with more to spare each time.
 Plan hold_context(const Terms& terms, const Plan& floor) {
   constexpr int kMostTries = 8;
   Plan plan = fill_memories(terms, floor, 0);
-  for (int tries = 0; missing_blocks(terms, plan) > 0; ++tries) {
+  const auto missing = [&] {
+    const bool may_grow = plan.has_gpu() && !terms.vram_kv;
+    const int claimed = may_grow ? plan.format.blocks_for(terms.appetite.kv_in_memory) : 0;
+    return std::max<int64_t>(missing_blocks(terms, plan), claimed - plan.kv.vram_blocks - plan.kv.host_blocks);
+  };
+  for (int tries = 0; missing() > 0; ++tries) {
     if (!plan.has_gpu() || terms.vram_kv || tries == kMostTries) refuse_context(terms, plan);
     try {
-      plan = fill_memories(terms, floor, plan.kv.vram_blocks + missing_blocks(terms, plan) * (1 + tries));
+      plan = fill_memories(terms, floor, plan.kv.vram_blocks + missing() * (1 + tries));
     } catch (const Error&) {
       refuse_context(terms, plan);
     }
   }
   return plan;
+}
+
+// With all that more RAM would add to it, so that more RAM leaves the GPU no less room.
+uint64_t bytes_to_pin(const Terms& terms, Plan plan) {
+  if (!terms.host_kv) plan.kv.host_blocks = std::max(plan.kv.host_blocks, terms.appetite.pinned_blocks);
+  for (Plan::Partition& partition : plan.partitions) partition.experts.fixed.clear();
+  return pinned_bytes(terms.model, plan);
 }
 
 }  // namespace
@@ -207,7 +222,7 @@ Plan size_plan(const PlanInputs& in, const Layout& layout, const Appetite& appet
   const Terms terms = make_terms(in, layout, appetite);
   Plan floor = make_floor(terms);
   Plan plan = hold_context(terms, floor);
-  for (uint64_t pinned = 0; (pinned = pinned_bytes(in.model, plan)) > plan.pin_allowance;) {
+  for (uint64_t pinned = 0; (pinned = bytes_to_pin(terms, plan)) > plan.pin_allowance;) {
     floor.pin_allowance = round_up(pinned + pinned / 128, 64 * kMiB);
     try {
       plan = hold_context(terms, floor);

@@ -32,8 +32,6 @@ int64_t wanted_blocks(const Terms& terms, const Plan& plan);
 uint64_t index_bytes(const Plan& plan);
 // How many more blocks the least context needs, in any tier.
 int64_t missing_blocks(const Terms& terms, const Plan& plan);
-// What automatic sizes leave of RAM for the rest of the machine.
-inline uint64_t headroom(uint64_t ram) { return std::min(ram / 32, 2 * kGiB); }
 // Throws unless the budget is within its capacity. `place` is none for the host's.
 void require_room(const Terms& terms, const Plan& plan, const Plan::Budget& budget, std::optional<int> place);
 

@@ -29,7 +29,7 @@ void place_experts(const Terms& terms, Plan& plan, Partition& partition, uint64_
   uint64_t held = plan.gpus[partition.place].experts = slot_bytes(layers, experts.slots.front());
   for (size_t place = plan.partitions.size(); partition.place == 0 && place < plan.gpus.size(); ++place) {
     const Machine::Gpu& gpu = plan.choice.gpus[place];
-    const uint64_t free = minus(gpu.memory, secondary_scratch(terms.model, plan, gpu));
+    const uint64_t free = minus(gpu.memory, secondary_scratch(plan, gpu));
     const uint64_t most = gpu.fault.empty() ? terms.config.experts.vram.resolve(gpu.memory).value_or(free) : 0;
     std::vector<int> slots = share_slots(layers, most, experts.held(layers.size()));
     held += plan.gpus[place].experts = slot_bytes(layers, slots);
@@ -80,7 +80,8 @@ void place_dense(const Terms& terms, Plan& plan, Partition& partition) {
 
   const uint64_t experts = terms.sizes_vram_experts() ? 0 : terms.model.expert_bytes();
   const uint64_t kv = terms.vram_kv ? 0 : plan.format.blocks_for(plan.kv.context) * plan.format.bytes();
-  const bool is_wanted = experts + kv > free_on(terms, plan, partition) && !terms.machine.host.is_unified;
+  const bool is_wanted =
+      experts + kv > free_on(terms, plan, partition) && !terms.machine.host.is_unified && !terms.appetite.keeps_lookup;
   if (plan.partitions.size() > 1 ||
       (is_wanted && ram_beside_experts(terms, plan) > table->bytes + headroom(plan.host.capacity))) {
     move_to_ram(terms, plan, partition, table - pieces.begin());
@@ -122,12 +123,12 @@ void shed_dense(const Terms& terms, Plan& plan, Partition& partition) {
 // half of a token's experts into each, and a prompt needs room for no more than twice those that the mean layer lacks.
 uint64_t piece_bytes_for(const Terms& terms, const Plan& plan, const Partition& partition) {
   const std::span<const ExpertLayer> layers = terms.model.layers_in(partition.layers);
-  if (!terms.layout.streams_experts || layers.empty()) return 0;
+  if (!terms.appetite.streams_experts || layers.empty()) return 0;
   const uint64_t free = free_on(terms, plan, partition);
   const uint64_t kv =
       minus(plan.format.blocks_for(plan.kv.context), partition.own_blocks) * partition.portion.block_bytes();
   uint64_t held = plan.gpus[partition.place].experts;
-  if (!terms.sizes_vram_experts() && terms.layout.caches_experts) held += minus(free, terms.layout.lends ? kv : 0);
+  if (!terms.sizes_vram_experts() && terms.layout.caches_experts) held += minus(free, terms.appetite.lends ? kv : 0);
   if (partition.place == 0) {
     for (const int place : plan.secondary_gpus()) held += plan.gpus[place].experts;
   }
@@ -142,7 +143,8 @@ uint64_t piece_bytes_for(const Terms& terms, const Plan& plan, const Partition& 
 }
 
 bool may_lend(const Terms& terms, const Partition& partition) {
-  return terms.layout.lends && partition.portion.block_bytes() > 0 && !terms.model.layers_in(partition.layers).empty();
+  return terms.appetite.lends && partition.portion.block_bytes() > 0 &&
+         !terms.model.layers_in(partition.layers).empty();
 }
 
 // The most blocks of the VRAM tier that are of use, and whose index takes at most a quarter of the free RAM.
@@ -166,10 +168,11 @@ void set_vram_blocks(Plan& plan, int64_t blocks) {
 }  // namespace
 
 void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
-  const int64_t asked =
-      std::min(ceil_div<int64_t>(terms.appetite.kv_tokens, plan.format.tokens()), wanted_blocks(terms, plan));
-  set_vram_blocks(plan,
-                  terms.vram_kv ? plan.kv.vram_blocks : std::max({asked, least_blocks, int64_t{plan.kv.vram_blocks}}));
+  const auto claim = [&](int tokens) {
+    return std::min<int64_t>(plan.format.blocks_for(tokens), wanted_blocks(terms, plan));
+  };
+  const int64_t first = std::max({claim(terms.appetite.kv_before_dense), least_blocks, int64_t{plan.kv.vram_blocks}});
+  set_vram_blocks(plan, terms.vram_kv ? plan.kv.vram_blocks : first);
 
   for (Partition& partition : plan.partitions) {
     const std::optional<uint64_t> given = terms.config.experts.vram.resolve(plan.gpus[partition.place].capacity);
@@ -180,7 +183,16 @@ void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
     partition.experts.piece_bytes = piece_bytes_for(terms, plan, partition);
     shed_dense(terms, plan, partition);
     require_room(terms, plan, gpu_budget(terms.model, plan, partition.place), partition.place);
-    if (!given && terms.layout.caches_experts) place_experts(terms, plan, partition, free_on(terms, plan, partition));
+  }
+  if (!terms.vram_kv && claim(terms.appetite.kv_before_cache) > first) {
+    int64_t blocks = claim(terms.appetite.kv_before_cache);
+    for (const Partition& partition : plan.partitions)
+      blocks = std::min(blocks, room_for_blocks(terms, plan, partition));
+    set_vram_blocks(plan, blocks);
+  }
+  for (Partition& partition : plan.partitions) {
+    if (terms.sizes_vram_experts() || !terms.layout.caches_experts) break;
+    place_experts(terms, plan, partition, free_on(terms, plan, partition));
   }
   if (terms.vram_kv || !terms.layout.caches_experts) return;
 
@@ -195,7 +207,7 @@ void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
 
 // Experts that all fit would need a copy in RAM only for this, which is worth it for one full context and no more.
 void allow_loans(const Terms& terms, Plan& plan) {
-  if (!terms.layout.lends) return;
+  if (!terms.appetite.lends) return;
   const int least = plan.kv.vram_blocks - plan.kv.borrowed_blocks;
   set_vram_blocks(plan, least);
   int64_t blocks = most_vram_blocks(terms, plan);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <utility>
 
+#include "core/check.h"
 #include "core/error.h"
 #include "core/pages.h"
 #include "core/units.h"
@@ -14,14 +15,18 @@ namespace {
 
 constexpr int kNoSlot = HostCachePolicy::kNoSlot;
 
+ExpertAddress address_in(const SlotArray::Parts& parts) { return {parts[0].memory, parts[1].memory, parts[2].memory}; }
+
 }  // namespace
 
-HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::unique_ptr<IoQueue> queue)
-    : queue_(std::move(queue)) {
-  const HostCacheLayout layout(layers, budget);
-  if (layout.bytes() > budget) {
-    fail(Fault::kDoesNotFit, "a host cache of {} is too small to read one expert, which takes {}", format_bytes(budget),
-         format_bytes(layout.bytes()));
+HostCache::HostCache(std::span<const ExpertLayer> layers, HostCacheBudget budget, std::unique_ptr<IoQueue> queue,
+                     std::span<const std::vector<ExpertAddress>> mapped)
+    : mapped_(mapped), queue_(std::move(queue)) {
+  MORAINE_CHECK(budget.paged_share == 0 || mapped.size() == layers.size(), "paged experts have no addresses");
+  const HostCacheLayout layout(layers, budget.bytes);
+  if (layout.bytes() > budget.bytes) {
+    fail(Fault::kDoesNotFit, "a host cache of {} is too small to read one expert, which takes {}",
+         format_bytes(budget.bytes), format_bytes(layout.bytes()));
   }
   memory_ = allocate_pages(layout.bytes());
   auto take = [next = memory_.get()](HostCacheLayout::Slots slots) mutable {
@@ -30,9 +35,12 @@ HostCache::HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::
   transit_ = take(layout.transit);
   uses_.emplace(layers, *queue_, transit_);
   copies_.emplace(layers, *queue_, take(layout.bounce));
+  double owed = 0;  // to the page cache, in experts
   for (size_t l = 0; l < layers.size(); ++l) {
-    layers_.push_back(
-        {layers[l], take(layout.kept[l]), {layers[l].shape.count, static_cast<int>(layout.kept[l].count)}});
+    const int experts = layers[l].shape.count;
+    const auto paged = static_cast<int>(owed += budget.paged_share * experts);
+    owed -= paged;
+    layers_.push_back({layers[l], take(layout.kept[l]), {experts, static_cast<int>(layout.kept[l].count), paged}});
   }
 }
 
@@ -77,8 +85,10 @@ bool HostCache::is_read_ahead(int layer) {
   return false;
 }
 
-void HostCache::offer(int expert, const SlotArray::Parts& parts) {
-  addresses_[expert] = {parts[0].memory, parts[1].memory, parts[2].memory};
+ExpertAddress HostCache::address_of(int layer, HostCachePolicy::Place hit) const {
+  const Layer& cached = layers_[layer];
+  const bool is_paged = std::cmp_greater_equal(hit.slot, cached.kept.slots.count);
+  return is_paged ? mapped_[layer][hit.expert] : address_in(cached.kept.parts(hit.slot, cached.source, hit.expert));
 }
 
 // Each call of `use` takes the next few experts of the reader, and the hits that lie before the rest.
@@ -97,7 +107,7 @@ void HostCache::use_read_ahead(int layer, const Use& use) {
       const SlotArray::Parts parts = reader.take();
       ++disk_reads_;
       if (miss == visit_.misses.end() || miss->expert != expert) continue;  // No token was routed to it.
-      offer(expert, parts);
+      addresses_[expert] = address_in(parts);
       if (const HostCachePolicy::Place place = *miss++; place.slot != kNoSlot) {
         const SlotArray::Parts kept = cached.kept.parts(place.slot, cached.source, expert);
         for (size_t i = 0; i < parts.size(); ++i) std::copy_n(parts[i].memory, parts[i].bytes, kept[i].memory);
@@ -106,7 +116,7 @@ void HostCache::use_read_ahead(int layer, const Use& use) {
       }
     }
     for (; hit != visit_.hits.end() && hit->expert < next_expert(); ++hit) {
-      offer(hit->expert, cached.kept.parts(hit->slot, cached.source, hit->expert));
+      addresses_[hit->expert] = address_of(layer, *hit);
     }
     use(addresses_.data());
     reader.release();
@@ -139,8 +149,8 @@ void HostCache::read_and_use(int layer, const Use& use, ExpertOrder order) {
         holds_back ? std::ranges::lower_bound(visit_.hits, misses[last].expert, {}, &Place::expert) : visit_.hits.end();
     if (first == last && hit == hits_end && !misses.empty()) return;
     addresses_.assign(cached.source.shape.count, {});
-    for (; hit != hits_end; ++hit) offer(hit->expert, cached.kept.parts(hit->slot, cached.source, hit->expert));
-    for (size_t i = first; i < last; ++i) offer(misses[i].expert, parts_of_miss(i));
+    for (; hit != hits_end; ++hit) addresses_[hit->expert] = address_of(layer, *hit);
+    for (size_t i = first; i < last; ++i) addresses_[misses[i].expert] = address_in(parts_of_miss(i));
     use(addresses_.data());
   };
 
@@ -198,14 +208,14 @@ void HostCache::copy_out(int layer, std::span<const HostStore::Copy> copies, int
   for (const HostStore::Copy& copy : copies) wanted.push_back({layer, copy.expert});
   if (std::ranges::mismatch(wanted, expected_, {}, {}, &ExpectedCopy::id).in1 != wanted.end()) plan_copies(wanted);
 
-  const Layer& cached = layers_[layer];
   ExpertReader& reader = copies_.value();
   std::vector<ByteCopy> matrices;
   try {
     for (size_t c = 0, held = 0; c < copies.size(); ++c) {
       const int slot = expected_[c].slot;
-      const auto parts = slot == kNoSlot ? reader.take() : cached.kept.parts(slot, cached.source, copies[c].expert);
-      for (size_t m = 0; m < parts.size(); ++m) matrices.push_back({copies[c].to[m], parts[m].memory, parts[m].bytes});
+      const ExpertAddress from =
+          slot == kNoSlot ? address_in(reader.take()) : address_of(layer, {copies[c].expert, slot});
+      copies[c].add_to(matrices, layers_[layer].source, from);
       if (slot == kNoSlot) ++disk_reads_, ++held;
       if (held < reader.batch() && c + 1 < copies.size()) continue;
       copy_all(std::exchange(matrices, {}), threads);

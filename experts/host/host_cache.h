@@ -16,7 +16,10 @@ namespace moraine {
 class HostCache {
  public:
   // `layers` must outlive the cache. Throws Fault::kDoesNotFit if `budget` is below HostStore::least_cache_bytes().
-  HostCache(std::span<const ExpertLayer> layers, uint64_t budget, std::unique_ptr<IoQueue> queue);
+  // If the budget leaves a share to the page cache, `mapped` has every expert's place in the files, and outlives it
+  // too.
+  HostCache(std::span<const ExpertLayer> layers, HostCacheBudget budget, std::unique_ptr<IoQueue> queue,
+            std::span<const std::vector<ExpertAddress>> mapped = {});
 
   void with_experts(int layer, std::span<const int32_t> routes, const std::function<void(const ExpertAddress*)>& use,
                     ExpertOrder order = ExpertOrder::kReadyFirst);
@@ -43,11 +46,12 @@ class HostCache {
   bool is_read_ahead(int layer);
   void use_read_ahead(int layer, const Use& use);
   void read_and_use(int layer, const Use& use, ExpertOrder order);
-  void offer(int expert, const SlotArray::Parts& parts);
+  ExpertAddress address_of(int layer, HostCachePolicy::Place hit) const;
   void plan_copies(std::span<const ExpertId> experts);
   void forget_copies(size_t count);
 
   Buffer memory_;
+  std::span<const std::vector<ExpertAddress>> mapped_;
   std::unique_ptr<IoQueue> queue_;
   std::vector<Layer> layers_;
   std::mutex policy_mutex_;  // never held during a read, a copy or a callback

@@ -11,7 +11,12 @@ constexpr float kForgotten = 1e-20F;  // keeps scores clear of denormals, which 
 
 }  // namespace
 
-HostCachePolicy::HostCachePolicy(int experts, int slots) : experts_(experts), slots_(slots) {}
+HostCachePolicy::HostCachePolicy(int experts, int slots, int paged) : experts_(experts), slots_(slots + paged) {
+  for (int i = 0; i < paged; ++i) {
+    filled({experts - paged + i, slots + i});
+    lend(experts - paged + i);  // for good
+  }
+}
 
 void HostCachePolicy::visit(std::span<const int32_t> routes, Visit& visit) {
   score(routes);

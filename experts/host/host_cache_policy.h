@@ -27,7 +27,8 @@ class HostCachePolicy {
     size_t admitted = 0;        // how many misses were given a slot
   };
 
-  HostCachePolicy(int experts, int slots);
+  // The last `paged` experts need no slot of the cache. They have numbers from `slots` on, and are always hits.
+  HostCachePolicy(int experts, int slots, int paged = 0);
 
   // `routes` may hold repeats and -1. A slot that is given out counts as empty until filled() says otherwise.
   void visit(std::span<const int32_t> routes, Visit& visit);

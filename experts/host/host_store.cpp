@@ -22,7 +22,7 @@ uint64_t HostStore::cached_expert_bytes(std::span<const ExpertLayer> layers, uin
   return total;
 }
 
-HostStore::HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, uint64_t cache_bytes,
+HostStore::HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, HostCacheBudget budget,
                      const cpu::Topology* topology, KeptCopy* kept, const OmittedExperts& omitted)
     : mode_(mode), layers_(layers.begin(), layers.end()) {
   for (ExpertLayer& layer : layers_) {
@@ -36,9 +36,9 @@ HostStore::HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend
   }
   // Pinning is far quicker once the pages have been touched, so it follows the reads.
   if (mode_ == HostMode::kPinned) pin(backend);
-  if (mode_ == HostMode::kMmap) map_all();
+  if (mode_ == HostMode::kMmap || (mode_ == HostMode::kCached && budget.paged_share > 0)) map_all();
   if (mode_ == HostMode::kCached) {
-    cache_ = std::make_unique<HostCache>(layers_, cache_bytes, make_io_queue("auto"));
+    cache_ = std::make_unique<HostCache>(layers_, budget, make_io_queue("auto"), addresses_);
     for (const ExpertLayer& layer : layers_) {
       for (const ExpertLayer::Stack& stack : layer.stacks) {
         for (const GgufTensor* tensor : stack) cached_files_.insert(tensor->file);
@@ -55,6 +55,13 @@ void HostStore::with_experts(int layer, std::span<const int32_t> routes,
   use(addresses_[layer].data());
 }
 
+void HostStore::Copy::add_to(std::vector<ByteCopy>& matrices, const ExpertLayer& layer,
+                             const ExpertAddress& from) const {
+  const std::array sources{from.gate, from.up, from.down};
+  const auto extents = layer.extents(expert);
+  for (size_t m = 0; m < sources.size(); ++m) matrices.push_back({to[m], sources[m], extents[m].bytes});
+}
+
 void HostStore::copy_out(int layer, std::span<const Copy> copies, int threads) {
   if (cache_) return cache_->copy_out(layer, copies, threads);
   if (mode_ == HostMode::kMmap) {  // Without read-ahead, page faults would read one matrix after another.
@@ -65,12 +72,7 @@ void HostStore::copy_out(int layer, std::span<const Copy> copies, int threads) {
     }
   }
   std::vector<ByteCopy> matrices;
-  for (const Copy& copy : copies) {
-    const auto [gate, up, down] = addresses_[layer][copy.expert];
-    const std::array from{gate, up, down};
-    const auto extents = layers_[layer].extents(copy.expert);
-    for (size_t m = 0; m < from.size(); ++m) matrices.push_back({copy.to[m], from[m], extents[m].bytes});
-  }
+  for (const Copy& copy : copies) copy.add_to(matrices, layers_[layer], addresses_[layer][copy.expert]);
   copy_all(matrices, threads);
 }
 

@@ -8,6 +8,7 @@
 #include <set>
 #include <span>
 
+#include "experts/host/bulk_copy.h"
 #include "experts/host/expert_copy.h"
 #include "io/file/mapping.h"
 
@@ -36,6 +37,14 @@ enum class ExpertOrder {
   kAscending,   // which gives the same bits whatever is cached
 };
 
+// The RAM of HostMode::kCached.
+struct HostCacheBudget {
+  uint64_t bytes = 0;  // of its own, which it never gives back
+  // The share of each layer's experts that is mapped from the files instead. They are in the page cache for as long as
+  // nothing else on the machine needs that RAM, since the other experts are read past it.
+  double paged_share = 0;
+};
+
 // What kUnpinned means for the user, as the end of a warning.
 inline constexpr const char* kWithoutPinning =
     "falling back to unpinned experts, so prompts are slower and the CPU computes every miss of a decode step";
@@ -53,10 +62,10 @@ class HostStore {
   static uint64_t least_cache_bytes(std::span<const ExpertLayer> layers);
   static uint64_t cached_expert_bytes(std::span<const ExpertLayer> layers, uint64_t cache_bytes);
 
-  // If `backend` refuses to pin, the mode becomes kUnpinned, and the log says why. Only kCached heeds `cache_bytes`. An
+  // If `backend` refuses to pin, the mode becomes kUnpinned, and the log says why. Only kCached heeds `budget`. An
   // ExpertCopy is spread over NUMA nodes by `topology`. It is taken from `kept` if that has one, and is otherwise read
   // and left there too. It leaves out the experts `omitted`, which are never asked for.
-  HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, uint64_t cache_bytes = 0,
+  HostStore(std::span<const ExpertLayer> layers, HostMode mode, Backend& backend, HostCacheBudget budget = {},
             const cpu::Topology* topology = nullptr, KeptCopy* kept = nullptr, const OmittedExperts& omitted = {});
   ~HostStore();
 
@@ -79,6 +88,8 @@ class HostStore {
   struct Copy {
     int expert;
     std::array<std::byte*, 3> to;
+
+    void add_to(std::vector<ByteCopy>& matrices, const ExpertLayer& layer, const ExpertAddress& from) const;
   };
   void copy_out(int layer, std::span<const Copy> copies, int threads = 1);
 
@@ -105,7 +116,7 @@ class HostStore {
   KeptCopy copy_;
   Buffer registration_;
   std::map<const File*, Mapping> mappings_;
-  AddressTables addresses_;  // empty for kCached
+  AddressTables addresses_;  // empty for a cache that leaves nothing to the page cache
   std::unique_ptr<HostCache> cache_;
   std::set<const File*> cached_files_;
 };

@@ -137,7 +137,9 @@ def test_a_million_tokens_fit_beside_weights_that_nearly_fill_the_gpu(plan, holl
 
 
 def test_a_context_that_crowds_out_experts_names_the_setting_that_spares_them(plan, hollow, machine):
-    case = hollow(MODEL_142_GB), machine(64 * GIB, [96 * GIB], 220 * GIB), "model.context=1000000"
+    roomy = plan(hollow(MODEL_142_GB), machine(64 * GIB, [96 * GIB], 220 * GIB), "model.context=1000000")
+    assert roomy["disk"]["experts"] == 0, "a context that can borrow the cache's VRAM crowds nothing out"
+    case = hollow(MODEL_142_GB), machine(160 * GIB, [24 * GIB], 220 * GIB), "model.context=1000000"
     crowded = plan(*case)
     spared = plan(*case, re.search(r"--set (kv\.disk=\w+)", " ".join(crowded["notes"]))[1])
     assert spared["disk"]["experts"] < crowded["disk"]["experts"]

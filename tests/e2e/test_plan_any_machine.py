@@ -63,11 +63,34 @@ def test_a_slow_card_that_would_help_only_long_texts_is_offered_with_its_setting
     machine = described(f'[host]\nmemory = "64GiB"\ncores = 8\n{text}')
     case = hollow(("qwen2.5-32b",)), machine, "model.context=32768"
     alone = plan(*case)
-    (advice,) = [note for note in alone["notes"] if "over more cards" in note]
+    (advice,) = [note for note in alone["notes"] if "with another split" in note]
     split = plan(*case, *re.findall(r"--set '(.*?)'", advice))
     before, after = (found["predicted"]["depths"][-1]["decode_tps"] for found in (alone, split))
     assert after > 1.25 * before and f"decode is {after:.0f} tok/s at 32768" in advice
     assert split["predicted"]["decode_tps"] < alone["predicted"]["decode_tps"]
+    for layers in range(2, 24, 2):
+        by_hand = plan(*case, f"gpu.layers=[{64 - layers},{layers}]")
+        assert by_hand["predicted"]["mean_decode_tps"] <= 1.05 * alone["predicted"]["mean_decode_tps"]
+
+
+def test_a_stated_context_takes_ram_from_the_experts_and_says_what_that_costs(plan, hollow, machine):
+    case = hollow(QWEN3_235B), machine(128 * GIB, [24 * GIB])
+    long, by_hand = (plan(*case, "model.context=131072", *more) for more in ([], ["kv.host=0"]))
+    assert (
+        long["predicted"]["depths"][-1]["decode_tps"] > 5 * by_hand["predicted"]["depths"][-1]["decode_tps"]
+    )
+    (note,) = [note for note in long["notes"] if "short ones decode" in note]
+    short = plan(*case, re.search(r"--set (\S+),", note)[1])
+    assert f"at {short['predicted']['decode_tps']:.0f} tok/s" in note
+
+
+def test_a_cache_of_experts_in_ram_leaves_the_headroom_to_the_page_cache(plan, hollow, machine):
+    case = hollow(QWEN3_235B), machine(112 * GIB, [24 * GIB])
+    automatic = plan(*case)
+    host = automatic["host"]
+    assert automatic["expert_mode"] == "cached" and host["capacity"] - host["used"] > 1.9 * GIB
+    by_hand = plan(*case, f"experts.host={host['experts'] + host['capacity'] - host['used']}")
+    assert by_hand["predicted"]["decode_tps"] <= 1.05 * automatic["predicted"]["decode_tps"]
 
 
 def test_a_stated_context_gets_the_vram_that_a_hand_would_give_it(plan, hollow, machine):

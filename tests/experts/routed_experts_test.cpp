@@ -131,7 +131,7 @@ class PlacedExperts : public testing::TestWithParam<Case> {
     const uint64_t expert = largest_expert(model.layers);
     return {GetParam().slots,
             GetParam().host,
-            HostStore::least_cache_bytes(model.layers) + 6 * expert,
+            {HostStore::least_cache_bytes(model.layers) + 6 * expert, 0.125},
             GetParam().piece * expert,
             {.link = 3e9, .cpu_bytes = 2e9, .cpu_products = 5e9, .device_products = 1e12, .dense_products = 5e5}};
   }
@@ -251,7 +251,7 @@ TEST_P(LendingCache, LentSlotsGetTheirExpertsBackEvenAfterAFailure) {
 TEST_P(PlacedExperts, ItTakesNoMoreThanItSays) {
   const ExpertPlacement where = placement();
   const Rig rig(model, where);
-  const auto scratch = RoutedExperts::scratch(model.layers, where, kLimits, 1);
+  const auto scratch = RoutedExperts::scratch(RoutedExperts::sums_of(model.layers), where, kLimits, 1);
   for (size_t gpu = 0; gpu < where.slots.size(); ++gpu) {
     EXPECT_EQ(rig.taken(gpu), rig.workspace() + slot_bytes(model.layers, where.slots[gpu]) +
                                   (gpu == 0 ? scratch.first_gpu + sizeof(Data) : scratch.further_gpu));

@@ -97,7 +97,7 @@ void expect_settings_obeyed(const Case& c, const Plan& plan) {
   EXPECT_EQ(plan.has_gpu(), config.gpu.devices ? !config.gpu.devices->empty() : !c.file.gpus.empty());
 }
 
-constexpr uint32_t kCases = 1200;
+constexpr uint32_t kCases = 1200 / kSeedDivisor;
 
 // Calls `check` for each random case that fits.
 void for_each_plan(const std::function<void(Case&, const Plan&)>& check) {
@@ -132,7 +132,7 @@ TEST(RandomPlans, GiveRequestsWhatAFullContextNeedsAndMoreIfItIsSpare) {
 }
 
 TEST(RandomPlans, PayForThePageTablesOfWhatTheyPin) {
-  int large = 0;
+  uint32_t large = 0;
   for_each_plan([&](const Case& c, const Plan& plan) {
     if (plan.choice.kind != DeviceKind::kCuda) return;
     if (!plan.choice.gpus.front().pin_refusal.empty()) {
@@ -141,7 +141,7 @@ TEST(RandomPlans, PayForThePageTablesOfWhatTheyPin) {
       return;
     }
     const uint64_t pinned = plan.host.kv + (plan.host_mode() == HostMode::kPinned ? plan.host.experts : 0);
-    large += static_cast<int>(pinned > 16 * kGiB);
+    large += static_cast<uint32_t>(pinned > 16 * kGiB);
     // The same plan for a driver that charges nothing.
     Plan free = plan;
     free.pin_allowance = 0;
@@ -149,11 +149,10 @@ TEST(RandomPlans, PayForThePageTablesOfWhatTheyPin) {
     EXPECT_GE(plan.gpus[0].scratch, device_scratch(c.model.outline, free, free.partitions.back()) + pinned / 512);
     EXPECT_GE(plan.host.scratch, host_scratch(c.model.outline, free) + pinned / 128);
     for (const int place : plan.secondary_gpus()) {
-      EXPECT_GE(plan.gpus[place].scratch,
-                secondary_scratch(c.model.outline, free, plan.choice.gpus[place]) + pinned / 512);
+      EXPECT_GE(plan.gpus[place].scratch, secondary_scratch(free, plan.choice.gpus[place]) + pinned / 512);
     }
   });
-  EXPECT_GE(large, 10);
+  EXPECT_GE(large, 10 / kSeedDivisor);
 }
 
 TEST(RandomPlans, StillFitWithMoreMemory) {
@@ -212,7 +211,7 @@ void swap_two_cards(std::vector<Machine::Gpu>& cards, Dice& dice) {
 }
 
 TEST(RandomPlans, DoNotDependOnTheOrderOfTheCards) {
-  int fitting = 0;
+  uint32_t fitting = 0;
   for (uint32_t seed = 0; seed < kCases / 6 && !HasFailure(); ++seed) {
     Case c(seed);
     SCOPED_TRACE(c.label);
@@ -225,7 +224,7 @@ TEST(RandomPlans, DoNotDependOnTheOrderOfTheCards) {
       EXPECT_EQ(decisions([&] { return c.plan(); }), listed);
     }
   }
-  EXPECT_GT(fitting, 40);
+  EXPECT_GT(fitting, 40 / kSeedDivisor);
 }
 
 // A machine whose cards show what other processes hold of them, and their faults, only once they are opened.
@@ -246,7 +245,7 @@ struct Driver {
 };
 
 TEST(RandomPlans, FindTheBestCardAmongThoseThatLookAlike) {
-  int fitting = 0;
+  uint32_t fitting = 0;
   for (uint32_t seed = 0; seed < kCases / 12 && !HasFailure(); ++seed) {
     Case c(seed);
     SCOPED_TRACE(seed);
@@ -260,7 +259,7 @@ TEST(RandomPlans, FindTheBestCardAmongThoseThatLookAlike) {
       EXPECT_EQ(decisions([&] { return driver.plan(c.model.outline, c.machine); }), known);
     }
   }
-  EXPECT_GT(fitting, 20);
+  EXPECT_GT(fitting, 20 / kSeedDivisor);
 }
 
 TEST(Plan, LeavesIdleCardsClosedThatItDoesNotNeed) {
@@ -296,7 +295,7 @@ TEST(Plan, AGiantGetsLongPassesAndStaysPinnedWhenRamIsALittleShort) {
   for (const uint64_t ram : {256 * kGiB, 122 * kGiB}) {
     const Plan plan =
         make_plan(model, machine_from({.memory = ram, .gpus = {{24 * kGiB}}, .disk_free = 1024 * kGiB}, {}), {});
-    EXPECT_GE(plan.limits.pass_rows, ram == 256 * kGiB ? 32768 : 8192) << ram;  // A pass takes RAM too.
+    EXPECT_GE(plan.limits.pass_rows, 16384) << ram;
     EXPECT_EQ(plan.host_mode(), HostMode::kPinned) << ram;
     EXPECT_EQ(plan.partitions[0].experts.fixed.empty(), ram == 256 * kGiB);
     EXPECT_GT(all_gpus(plan).kv, 2 * kGiB) << ram;

@@ -14,6 +14,13 @@ namespace moraine::test::plan_test {
 
 using Settings = std::vector<std::string>;
 
+// A sanitizer makes planning several times as slow, and a share of the seeds reaches the same code.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr uint32_t kSeedDivisor = 6;
+#else
+inline constexpr uint32_t kSeedDivisor = 1;
+#endif
+
 class Dice {
  public:
   explicit Dice(uint32_t seed) : random_(seed) {}

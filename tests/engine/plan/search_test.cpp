@@ -9,12 +9,12 @@
 namespace moraine::test::plan_test {
 namespace {
 
-constexpr uint32_t kSearches = 300;
+constexpr uint32_t kSeeds = 300 / kSeedDivisor, kPart = 50;
 
 // Calls `check` for random models, machines and contexts that fit with every size on "auto".
-void for_each_automatic_plan(uint32_t cases, const std::function<void(Case&, const Plan&)>& check) {
+void for_each_automatic_plan(uint32_t first, uint32_t count, const std::function<void(Case&, const Plan&)>& check) {
   uint32_t plans = 0;
-  for (uint32_t seed = 0; seed < cases; ++seed) {
+  for (uint32_t seed = first; seed < first + count; ++seed) {
     Case c(seed);
     c.config = {};
     if (c.dice.one_in(2)) c.config.model.context = static_cast<int>(c.dice.between(1000, 300'000));
@@ -27,48 +27,61 @@ void for_each_automatic_plan(uint32_t cases, const std::function<void(Case&, con
       check(c, *plan);
     }
   }
-  EXPECT_GT(plans, cases / 2);
+  EXPECT_GT(plans, count / 2);
 }
+
+// Each instance takes a part of the seeds, so that they can run side by side.
+class Search : public testing::TestWithParam<uint32_t> {};
+INSTANTIATE_TEST_SUITE_P(Seeds, Search, testing::Range(0U, kSeeds, kPart));
 
 std::string summary(const Plan& plan) {
   return fmt::format("\n{}\n{} sequences of {}", fmt::join(describe(plan), "\n"), plan.kv.slots, plan.kv.context);
 }
 
-// A size that eats the RAM which "auto" leaves to the rest of the machine is another matter, and is not tried.
-TEST(Search, NoHandSetSizeDecodesFasterThanAuto) {
-  int compared = 0;
-  for_each_automatic_plan(kSearches, [&](Case& c, const Plan& automatic) {
-    const uint64_t vram = automatic.has_gpu() ? automatic.gpus.front().capacity : 0;
-    const uint64_t ram = c.machine.host.memory;
-    const uint64_t free_vram = automatic.has_gpu() ? vram - automatic.gpus[0].dense - automatic.gpus[0].scratch / 2 : 0;
-    const auto any = [&](uint64_t most) { return c.dice.between(1e5, static_cast<double>(most + kMiB)); };
-    const Settings settings = {"kv.vram=0",
-                               fmt::format("kv.vram={}", any(vram)),
-                               fmt::format("experts.vram={}", any(vram)),
-                               fmt::format("experts.vram={}", free_vram),
-                               fmt::format("gpu.dense={}", any(vram)),
-                               "kv.host=0",
-                               fmt::format("kv.host={}", any(ram)),
-                               fmt::format("experts.host={}", ram / 100 * c.dice.pick({50, 80, 90})),
-                               "kv.disk=0",
-                               "server.parallel=1"};
-    for (const std::string& setting : settings) {
-      const std::optional<Plan> by_hand = c.plan_if_it_fits({setting});
-      const bool takes_headroom = by_hand && setting.starts_with("experts.host") &&
-                                  by_hand->host.left() + by_hand->spare_for_requests < ram / 32;
-      if (!by_hand || takes_headroom) continue;
-      ++compared;
-      EXPECT_LE(by_hand->predicted.decode, 1.05 * automatic.predicted.decode)
-          << setting << summary(*by_hand) << summary(automatic);
-    }
-  });
-  EXPECT_GT(compared, 600);
+// Sizes of every magnitude, and those that take all that "auto" left.
+Settings sizes_by_hand(Case& c, const Plan& automatic) {
+  const Plan::Budget gpu = automatic.has_gpu() ? automatic.gpus.front() : Plan::Budget{};
+  const Plan::Budget& host = automatic.host;
+  const uint64_t unused = host.left() + automatic.spare_for_requests;
+  const auto any = [&](uint64_t most) { return c.dice.between(1e5, static_cast<double>(most + kMiB)); };
+  Settings settings = {"kv.vram=0",
+                       fmt::format("kv.vram={}", any(gpu.capacity)),
+                       fmt::format("experts.vram={}", any(gpu.capacity)),
+                       fmt::format("experts.vram={}", gpu.capacity - gpu.dense - gpu.scratch / 2),
+                       fmt::format("gpu.dense={}", any(gpu.capacity)),
+                       "kv.host=0",
+                       fmt::format("kv.host={}", any(host.capacity)),
+                       fmt::format("experts.host={}", host.capacity / 100 * c.dice.pick({50, 80, 90})),
+                       fmt::format("kv.host={}", host.kv + unused),
+                       fmt::format("experts.host={}", host.experts + unused),
+                       "kv.disk=0",
+                       "server.parallel=1"};
+  const int layers = c.model.outline.shape.layers;
+  if (c.machine.gpus.size() == 2) {
+    const auto first = static_cast<int>(c.dice.between(1, layers + 1));
+    settings.push_back(fmt::format("gpu.layers=[{},{}]", layers - first, first));
+  }
+  return settings;
 }
 
-// Sizes come in whole experts, layers and chunks, whose rounding is allowed half a percent. Beyond that, decode may
-// only give way to faster prompts or a longer context, and only within the search's margin.
-TEST(Search, MoreMemoryNeverMakesAPlanSlower) {
-  for_each_automatic_plan(kSearches, [](Case& c, const Plan& first) {
+TEST_P(Search, NoHandSetSizeIsFasterThanAuto) {
+  uint32_t compared = 0;
+  for_each_automatic_plan(GetParam(), kPart, [&](Case& c, const Plan& automatic) {
+    for (const std::string& setting : sizes_by_hand(c, automatic)) {
+      const std::optional<Plan> by_hand = c.plan_if_it_fits({setting});
+      if (!by_hand) continue;
+      ++compared;
+      SCOPED_TRACE(setting + summary(*by_hand) + summary(automatic));
+      EXPECT_LE(by_hand->predicted.overall, 1.05 * automatic.predicted.overall);
+      EXPECT_LE(by_hand->predicted.mean_decode, 1.05 * automatic.predicted.mean_decode);
+    }
+  });
+  EXPECT_GT(compared, 4 * kPart);
+}
+
+// To three digits, which is as many as a plan shows.
+TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
+  for_each_automatic_plan(GetParam(), kPart, [](Case& c, const Plan& first) {
     Plan before = first;
     const auto grow = [&](uint64_t& bytes) { bytes += c.dice.between(1e7, 1e7 + static_cast<double>(bytes)); };
     for (const std::string_view memory : {"RAM", "VRAM", "disk"}) {
@@ -78,24 +91,21 @@ TEST(Search, MoreMemoryNeverMakesAPlanSlower) {
       const std::optional<Plan> after = c.plan_if_it_fits();
       ASSERT_TRUE(after.has_value()) << "with more " << memory;
       SCOPED_TRACE(fmt::format("with more {}{}\nthan{}", memory, summary(*after), summary(before)));
-      const double decode = after->predicted.decode / before.predicted.decode;
-      EXPECT_GE(decode, 0.96);
-      EXPECT_TRUE(decode >= 0.995 || after->kv.context > before.kv.context ||
-                  after->predicted.first_token_seconds < before.predicted.first_token_seconds)
-          << decode;
+      EXPECT_GE(after->predicted.overall, 0.999 * before.predicted.overall);
+      EXPECT_GE(after->predicted.mean_decode, 0.96 * before.predicted.mean_decode);
       before = *after;
     }
   });
 }
 
-TEST(Search, KvDoesNotGoToDiskWhileRamIsIdle) {
-  int spilling = 0;
-  for_each_automatic_plan(kSearches, [&](const Case&, const Plan& plan) {
+TEST(AutomaticKv, DoesNotGoToDiskWhileRamIsIdle) {
+  uint32_t spilling = 0;
+  for_each_automatic_plan(0, 400 / kSeedDivisor, [&](const Case&, const Plan& plan) {
     if (plan.kv.device_blocks() + plan.kv.host_blocks >= plan.format.blocks_for(plan.kv.context)) return;
     ++spilling;
     EXPECT_LE(plan.host.left(), plan.host.capacity / 16 + plan.format.bytes() + 128 * kMiB) << summary(plan);
   });
-  EXPECT_GT(spilling, 10);
+  EXPECT_GE(spilling, 10 / kSeedDivisor);
 }
 
 TEST(KnownGpus, AreFoundAsPeopleAndDriversWriteThem) {

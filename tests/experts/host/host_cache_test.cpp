@@ -49,7 +49,7 @@ class HostCacheTest : public testing::Test {
   HostCache make(uint64_t budget) {
     auto queue = std::make_unique<FakeDisk>();
     disk = queue.get();
-    return {model.layers, budget, std::move(queue)};
+    return {model.layers, {budget}, std::move(queue)};
   }
 
   const RandomExperts model{{}};

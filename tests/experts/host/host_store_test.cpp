@@ -28,11 +28,11 @@ std::vector<int32_t> draw(std::mt19937& random, size_t most, int lowest, int hig
 class HostStoreTest : public testing::Test {
  protected:
   // A cache that keeps `each` experts of every layer.
-  HostStore cache_of(const RandomExperts& model, int each) {
+  HostStore cache_of(const RandomExperts& model, int each, double paged_share = 0) {
     uint64_t wanted = 0, budget = HostStore::least_cache_bytes(model.layers);
     for (const ExpertLayer& layer : model.layers) wanted += each * layer.expert_bytes();
     while (HostStore::cached_expert_bytes(model.layers, budget) < wanted) budget += 4 * kKiB;
-    return {model.layers, HostMode::kCached, *backend, budget};
+    return {model.layers, HostMode::kCached, *backend, {budget, paged_share}};
   }
 
   // The reads that it takes to route every layer alike.
@@ -70,7 +70,7 @@ TEST_F(HostStoreTest, PinnedAndMappedBytesEqualTheFiles) {
 TEST_F(HostStoreTest, PinnedBytesEqualTheFilesOnSeveralNodes) {
   const RandomExperts model({});
   const cpu::Topology topology(3, {}, {{0}, {0}, {0}});
-  HostStore store(model.layers, HostMode::kPinned, *backend, 0, &topology);
+  HostStore store(model.layers, HostMode::kPinned, *backend, {}, &topology);
   random_history(model, store, 1);
 }
 
@@ -79,11 +79,22 @@ TEST_F(HostStoreTest, CachedBytesEqualTheFilesAtEveryBudget) {
     const RandomExperts model({.direct = direct});
     for (const unsigned times : {1, 3, 10, 30, 200}) {
       SCOPED_TRACE(times);
-      HostStore store(model.layers, HostMode::kCached, *backend, times * HostStore::least_cache_bytes(model.layers));
-      EXPECT_EQ(store.pinned(0), nullptr);
-      random_history(model, store, times);
+      for (const double paged : {0.0, 0.3, 1.0}) {
+        HostStore store(model.layers, HostMode::kCached, *backend,
+                        {times * HostStore::least_cache_bytes(model.layers), paged});
+        EXPECT_EQ(store.pinned(0), nullptr);
+        random_history(model, store, times);
+      }
     }
   }
+}
+
+TEST_F(HostStoreTest, PagedExpertsAreNeverReadAndTakeNoSlot) {
+  const RandomExperts model({});
+  HostStore store = cache_of(model, 4, /*paged_share=*/0.25);
+  EXPECT_EQ(pass(model, store, run_of(12, 4)), 0U);
+  EXPECT_EQ(pass(model, store, run_of(0, 16)), 4 * 12U);
+  EXPECT_EQ(pass(model, store, run_of(0, 16)), 4 * 8U);
 }
 
 TEST_F(HostStoreTest, PinnedMatricesAreAlignedAndWithinTheStatedBytes) {
@@ -111,9 +122,9 @@ TEST_F(HostStoreTest, KeepsItsCopyIfPinningIsRefused) {
 TEST_F(HostStoreTest, ASecondStoreReadsNothingThatTheFirstKept) {
   const RandomExperts model({});
   KeptCopy kept;
-  EXPECT_EQ(HostStore(model.layers, HostMode::kPinned, *backend, 0, nullptr, &kept).mode(), HostMode::kPinned);
+  EXPECT_EQ(HostStore(model.layers, HostMode::kPinned, *backend, {}, nullptr, &kept).mode(), HostMode::kPinned);
   for (const File& file : model.files) std::filesystem::resize_file(file.path(), 0);
-  HostStore store(model.layers, HostMode::kPinned, *backend, 0, nullptr, &kept);
+  HostStore store(model.layers, HostMode::kPinned, *backend, {}, nullptr, &kept);
   random_history(model, store, 1);
 }
 
@@ -121,9 +132,9 @@ TEST_F(HostStoreTest, TheLeastBudgetIsAnExpertForTheCpuAndOneForAGpu) {
   const RandomExperts model({.layers = 2, .experts = 2, .matrix_bytes = 2 * kMiB});
   const uint64_t least = HostStore::least_cache_bytes(model.layers);
   EXPECT_LT(least, 2 * (model.layers.back().expert_bytes() + 24 * kKiB));
-  EXPECT_THAT([&] { HostStore(model.layers, HostMode::kCached, *backend, least - 1); },
+  EXPECT_THAT([&] { HostStore(model.layers, HostMode::kCached, *backend, {least - 1}); },
               test::FailsWith(Fault::kDoesNotFit, "too small"));
-  HostStore store(model.layers, HostMode::kCached, *backend, least);
+  HostStore store(model.layers, HostMode::kCached, *backend, {least});
   model.route(store, 1, {1, 0});
   model.copy(store, 1, {1, 0});
   EXPECT_EQ(store.disk_reads(), 4U);
