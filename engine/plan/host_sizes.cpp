@@ -212,7 +212,8 @@ void size_host_kv(const Terms& terms, Plan& plan, uint64_t mapped) {
   };
   if (appetite.kv_ram != KvRam::kAmple) {
     const uint64_t kept = std::max(appetite.kv_ram == KvRam::kSpare ? mapped : 0, headroom(plan.host.capacity));
-    claim(likely_context(terms.model, terms.config), minus(room, appetite.kv_ram == KvRam::kHeadroom ? 0 : kept));
+    claim(likely_context(terms.model, terms.config),
+          minus(room, appetite.kv_ram == KvRam::kHeadroom ? headroom(plan.host.capacity) / 2 : kept));
   }
   if (plan.pins()) blocks = std::min<int64_t>(blocks, appetite.pinned_blocks);
   claim(std::max(appetite.kv_in_memory, kv.vram_blocks == 0 ? appetite.kv_before_dense : 0), room);

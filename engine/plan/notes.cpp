@@ -123,16 +123,17 @@ class Annotator {
     if (!advice.empty()) warn("the longest texts would be faster with another split: {}", advice);
   }
 
-  // A stated context is planned for as one that will be reached, which may cost a short text its speed.
+  // KV for long texts may have taken the weights' memory, or spread them over slower cards.
   void short_texts() {
-    if (plan_.holds_everything() || config_.model.context <= kShortContext) return;
+    const bool may_have = plan_.dense_in_ram() > 0 || plan_.partitions.size() > 1 ||
+                          plan_.host_mode().value_or(HostMode::kPinned) != HostMode::kPinned ||
+                          (plan_.has_gpu() && plan_.host_mode() && plan_.kv.borrowed_blocks == 0);
+    if (!may_have || likely_context(model_, config_) <= kShortContext) return;
     const std::string setting = fmt::format("model.context={}", kShortContext);
     const double decode = decode_with(setting);
     if (decode < kWorthNoting * plan_.predicted.decode) return;
-    note(
-        "the plan is made for texts up to model.context: with --set {}, short ones decode at {} tok/s instead of "
-        "{}",
-        setting, format_speed(decode), format_speed(plan_.predicted.decode));
+    note("the plan is made for texts of up to {} tokens: with --set {}, short ones decode at {} tok/s instead of {}",
+         likely_context(model_, config_), setting, format_speed(decode), format_speed(plan_.predicted.decode));
   }
 
   // An automatic disk tier takes at most half of the free space, so a long context can still push experts out of
@@ -149,6 +150,11 @@ class Annotator {
         setting, format_speed(decode), format_speed(plan_.predicted.decode));
   }
 
+  void headroom() {
+    if (spared_headroom(plan_) > 0.25) return;
+    warn("the plan leaves hardly any RAM to the rest of the machine, so another program could make it run out");
+  }
+
   void kv_tiers() {
     const auto too_small = [&](std::string_view key, const Size& size, int blocks) {
       if (!is_on(size) || blocks > 0) return;
@@ -158,13 +164,6 @@ class Annotator {
     if (plan_.has_gpu()) too_small("kv.vram", config_.kv.vram, plan_.kv.vram_blocks);
     too_small("kv.host", config_.kv.host, plan_.kv.host_blocks);
     too_small("kv.disk", config_.kv.disk, plan_.kv.disk_blocks);
-    if (config_.kv.host.kind == Size::Kind::kAuto && plan_.host.kv > plan_.host.left() &&
-        spared_headroom(plan_) < 0.5) {
-      warn(
-          "the KV cache leaves only {} of RAM to the rest of the machine: to leave more, lower model.context or set "
-          "kv.host",
-          format_bytes(plan_.host.left()));
-    }
     if (!machine_.disk.fault.empty() && config_.kv.disk.kind == Size::Kind::kAuto) {
       warn("there is no KV tier on disk, since {}", machine_.disk.fault);
     }
@@ -200,7 +199,8 @@ class Annotator {
       note("experts.mode has no effect, as experts.host is less than the experts: that memory is a cache of them");
     }
     if (plan_.has_gpu() && plan_.host_mode() && !plan_.streams_experts()) {
-      warn("the GPU has no room to take experts over the link, so long prompts run at the CPU's speed");
+      warn("the GPU has no room to take experts over the link, so long prompts run at the CPU's speed{}",
+           plan_.experts_in_vram() == all ? " once KV has taken VRAM from the expert cache" : "");
     } else if (plan_.experts_in_vram() > 0 && plan_.experts_in_vram() < all) {
       note(
           "the prediction is for uniform routing: a trained model reuses its experts, and hits the VRAM cache more "
@@ -270,6 +270,7 @@ void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, co
   annotator.other_split();
   annotator.crowding();
   annotator.short_texts();
+  annotator.headroom();
   annotator.kv_tiers();
   annotator.experts();
 }

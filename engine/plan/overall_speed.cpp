@@ -13,15 +13,20 @@ constexpr int kLikelyContext = 32768;  // where none is stated
 
 // Exponents: a plan gives up about so much of its decode speed to improve the figure by a factor of e. Scratch shortens
 // a prompt at most in proportion to its size, so kPromptWeight is also the most that the best plan spends on scratch.
-constexpr double kPromptWeight = 0.05, kFullContextWeight = 0.02, kSequencesWeight = 0.007, kStoredWeight = 0.002;
+constexpr double kPromptWeight = 0.05, kSequencesWeight = 0.007, kStoredWeight = 0.002;
+constexpr double kContextWeight = 0.01;
+// Of decode at the full context.
+constexpr double kStatedDepthWeight = 0.05, kTrainedDepthWeight = 0.02;
+// So each halving of the RAM that is left to the rest of the machine must earn a tenth.
+constexpr double kHeadroomWeight = 0.15, kLeastSpared = 1e-3;
 
 // What a plan gives up for that which the speed model cannot see, since it depends on the text or on other programs.
 constexpr double kLookupWorth = 1.02, kDrafterModelWorth = 1.03;
-constexpr double kPinnedWorth = 1.01;  // with real routing, the expert cache then follows the text sooner
-constexpr double kVramKvWorth = 1.01;  // without any, a plan fails where the driver pins nothing
-constexpr double kLoansWorth = 1.005;  // several long sequences then stay in VRAM together
-constexpr double kVramWorth = 1.03;    // for all of the model: the CPU hides one sequence's misses, and not several's
-constexpr double kHeadroomWorth = 1.03;
+constexpr double kPinnedWorth = 1.01;   // with real routing, the expert cache then follows the text sooner
+constexpr double kStreamsWorth = 1.01;  // a prompt that follows a long text may find the cache lent out
+constexpr double kVramKvWorth = 1.01;   // without any, a plan fails where the driver pins nothing
+constexpr double kLoansWorth = 1.005;   // several long sequences then stay in VRAM together
+constexpr double kVramWorth = 1.03;     // for all of the model: the CPU hides one sequence's misses, and not several's
 
 // A GPU's arithmetic is priced at a cautious share of its peak. A pass that only just hides PCIe behind that would
 // leave a faster GPU waiting, so plans are compared on one that comes near its peak.
@@ -45,13 +50,13 @@ double share_in_vram(const ModelOutline& model, const Plan& plan, int context) {
 }
 
 double unpriced_worth(const ModelOutline& model, const Plan& plan, int context) {
-  double worth =
-      std::pow(kHeadroomWorth, spared_headroom(plan)) * std::pow(kVramWorth, share_in_vram(model, plan, context));
+  double worth = std::pow(kVramWorth, share_in_vram(model, plan, context));
   if (plan.speculation.drafter != DrafterKind::kOff)
     worth *= plan.speculation.has_model() ? kDrafterModelWorth : kLookupWorth;
   if (plan.host_mode().value_or(HostMode::kPinned) == HostMode::kPinned) worth *= kPinnedWorth;
   if (plan.holds_everything() || plan.kv.borrowed_blocks > 0) worth *= kLoansWorth;
   if (plan.kv.device_blocks() > 0) worth *= kVramKvWorth;
+  if (!plan.has_gpu() || !plan.host_mode() || plan.streams_experts()) worth *= kStreamsWorth;
   return worth;
 }
 
@@ -82,13 +87,13 @@ std::array<int, 5> likely_depths(const ModelOutline& model, const Config& config
 
 double mean_decode(const PlanInputs& in, const Plan& plan) {
   const auto depths = likely_depths(in.model, in.config);
-  double logarithms = 0, weights = 0;
+  double sum = 0, weights = 0;
   for (size_t i = 0; i < depths.size(); ++i) {
     const double weight = in.config.model.context ? static_cast<double>(depths.size() - i) : 1;
-    logarithms += weight * std::log(predict_decode_at(in.model, in.machine, plan, depths[i]));
+    sum += weight * predict_decode_at(in.model, in.machine, plan, depths[i]);
     weights += weight;
   }
-  return std::exp(logarithms / weights);
+  return sum / weights;
 }
 
 double spared_headroom(const Plan& plan) {
@@ -98,11 +103,15 @@ double spared_headroom(const Plan& plan) {
 
 double overall_speed(const PlanInputs& in, const Plan& plan) {
   const int context = planned_context(in.model, in.config);
-  return std::pow(mean_decode(in, plan), 1 - kPromptWeight - kFullContextWeight) *
+  const double depth_weight = in.config.model.context ? kStatedDepthWeight : kTrainedDepthWeight;
+  return std::pow(mean_decode(in, plan), 1 - kPromptWeight - depth_weight) *
          std::pow(first_token_seconds(in, plan, context), -kPromptWeight) *
-         std::pow(predict_decode_at(in.model, in.machine, plan, context), kFullContextWeight) *
+         std::pow(predict_decode_at(in.model, in.machine, plan, context), depth_weight) *
          std::pow(std::min(plan.kv.slots, kDefaultParallel), kSequencesWeight) *
-         std::pow(stored_prompts(plan, context), kStoredWeight) * unpriced_worth(in.model, plan, context);
+         std::pow(stored_prompts(plan, context), kStoredWeight) *
+         std::pow(1.0 * plan.kv.context / context, kContextWeight) *
+         std::pow(std::max(spared_headroom(plan), kLeastSpared), kHeadroomWeight) *
+         unpriced_worth(in.model, plan, context);
 }
 
 }  // namespace moraine

@@ -15,8 +15,9 @@ int likely_context(const ModelOutline& model, const Config& config);
 // The depths that stand for it, in order: at even steps through a stated context, and otherwise at even ratios.
 std::array<int, 5> likely_depths(const ModelOutline& model, const Config& config);
 
-// Decode's tokens a second, as the geometric mean over those depths. In a stated context a text is as likely to end at
-// one of them as at another, so each counts once for every text that passes it.
+// Decode's tokens a second, as the mean over those depths. It is of speeds and not of times, since few go on with a
+// text once it crawls. In a stated context a text is as likely to end at one depth as at another, so each counts once
+// for every text that passes it.
 double mean_decode(const PlanInputs& inputs, const Plan& plan);
 
 // The share of the headroom in RAM that the plan leaves free, or to the page cache.

@@ -19,6 +19,8 @@ constexpr double kGpuStartSeconds = 15e-6;   // not measured: two short kernels
 constexpr double kMailboxSeconds = 15e-6;    // not measured: three short kernels, and a round trip through the mailbox
 // Not measured: a GPU multiplies a chunk as though it had so many rows more, since a short one cannot fill its cores.
 constexpr double kIdleRows = 128;
+// Measured at 4 to 8: the same for the CPU, which unpacks each weight once a chunk.
+constexpr double kCpuIdleRows = 6;
 // Attention multiplies floats, at this many times the cost of a weight's int8 product.
 constexpr double kAttentionCost = 2;
 
@@ -172,7 +174,7 @@ double dense_seconds(const ModelOutline& model, const Machine& machine, const Pl
       (load.keys * shape.key_products + listed * shape.selecting.products) * attention_share(plan, partition);
   const bool is_gpu = plan.choice.kind == DeviceKind::kCuda || plan.imitates_gpu;
   const bool uses_cpu = load.decodes && load.rows <= partition.host_weights.cpu_rows;
-  const double rows = load.rows + (!load.decodes && is_gpu ? chunks * kIdleRows : 0);
+  const double rows = load.rows + (load.decodes ? 0 : chunks * (is_gpu ? kIdleRows : kCpuIdleRows));
   double seconds = chunks * partition.layers.layers() / device.layers +
                    device.weight_seconds(chunks * (dense.bytes - dense.feed_forward_bytes - dense.other_bytes),
                                          rows * (dense.products - (uses_cpu ? dense.feed_forward_products : 0)), rows,

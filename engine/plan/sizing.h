@@ -22,7 +22,7 @@ struct Appetite {
   // The first way to hold experts in RAM that is tried. See hold_copy().
   enum class HostExperts { kPinned, kUnpinned, kMapped, kCached };
   // The RAM that KV may take for the likely context: what the experts leave with a margin, all of that, theirs too, or
-  // even the headroom.
+  // even half of the headroom.
   enum class KvRam { kAmple, kSpare, kExperts, kHeadroom };
 
   int chunk = 0;             // tokens in a prefill step

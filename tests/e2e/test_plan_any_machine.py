@@ -85,12 +85,25 @@ def test_a_stated_context_takes_ram_from_the_experts_and_says_what_that_costs(pl
 
 
 def test_a_cache_of_experts_in_ram_leaves_the_headroom_to_the_page_cache(plan, hollow, machine):
-    case = hollow(QWEN3_235B), machine(112 * GIB, [24 * GIB])
+    case = hollow(QWEN3_235B), machine(104 * GIB, [24 * GIB])
     automatic = plan(*case)
     host = automatic["host"]
     assert automatic["expert_mode"] == "cached" and host["capacity"] - host["used"] > 1.9 * GIB
     by_hand = plan(*case, f"experts.host={host['experts'] + host['capacity'] - host['used']}")
     assert by_hand["predicted"]["decode_tps"] <= 1.05 * automatic["predicted"]["decode_tps"]
+
+
+@pytest.mark.parametrize("ram", [19.4, 20, 20.8])
+@pytest.mark.parametrize("settings", [[], ["model.context=262144"]])
+def test_a_model_that_just_fits_keeps_its_experts_and_its_context(plan, hollow, machine, ram, settings):
+    found = plan(hollow(QWEN3_30B), machine(int(ram * GIB)), *settings)
+    assert (found["disk"]["experts"], found["context"]) == (0, 262144)
+
+
+@pytest.mark.parametrize("ram", [14.5, 17, 19])
+def test_kv_leaves_ram_to_the_rest_of_the_machine(plan, hollow, machine, ram):
+    host = plan(hollow(("qwen2.5-32b",)), machine(int(ram * GIB), [12 * GIB]))["host"]
+    assert host["capacity"] - host["used"] > host["capacity"] / 128
 
 
 def test_a_stated_context_gets_the_vram_that_a_hand_would_give_it(plan, hollow, machine):

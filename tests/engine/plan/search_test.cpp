@@ -79,6 +79,9 @@ TEST_P(Search, NoHandSetSizeIsFasterThanAuto) {
   EXPECT_GT(compared, 4 * kPart);
 }
 
+// Of a long prompt, and a reply of a thousand tokens.
+double turn_seconds(const Plan& plan) { return plan.predicted.first_token_seconds + 1000 / plan.predicted.mean_decode; }
+
 // To three digits, which is as many as a plan shows.
 TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
   for_each_automatic_plan(GetParam(), kPart, [](Case& c, const Plan& first) {
@@ -92,7 +95,10 @@ TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
       ASSERT_TRUE(after.has_value()) << "with more " << memory;
       SCOPED_TRACE(fmt::format("with more {}{}\nthan{}", memory, summary(*after), summary(before)));
       EXPECT_GE(after->predicted.overall, 0.999 * before.predicted.overall);
-      EXPECT_GE(after->predicted.mean_decode, 0.96 * before.predicted.mean_decode);
+      // The weights of that figure are judgement, so a clear loss of decode must also be paid for in plain seconds.
+      if (after->predicted.mean_decode < 0.96 * before.predicted.mean_decode) {
+        EXPECT_LT(turn_seconds(*after), turn_seconds(before));
+      }
       before = *after;
     }
   });
