@@ -128,7 +128,9 @@ void Climb::shake() {
       force(allowance, point_.appetite.*allowance / 2);
       force(allowance, 0);
     }
-    if (here_.has_host_experts) force(&Appetite::host_experts, Appetite::HostExperts::kMapped);
+    for (const auto host : {Appetite::HostExperts::kMapped, Appetite::HostExperts::kCached}) {
+      if (here_.has_host_experts) force(&Appetite::host_experts, host);
+    }
     if (!lean_.has_gpu()) continue;
     force(&Appetite::keeps_lookup, !point_.appetite.keeps_lookup);
     force(&Appetite::has_vram_kv, true);

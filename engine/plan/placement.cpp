@@ -51,6 +51,11 @@ std::vector<Climb> climbs_of(const PlanInputs& in, const Layout& layout, std::st
         appetite.lends = true;
         if (add(appetite)) is_pinned |= climbs.back().lean().host_mode() == HostMode::kPinned;
       }
+      // With RAM too short for a copy of all that is lent, a cache lets it lend the most.
+      if (appetite.lends && host == kPinned && climbs.back().lean().host.experts < in.model.expert_bytes()) {
+        appetite.host_experts = kCached;
+        add(appetite);
+      }
       if (!is_pinned || !layout.skeleton.pins()) break;
     }
   }
