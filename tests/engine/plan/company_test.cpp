@@ -9,6 +9,8 @@
 namespace moraine::test::plan_test {
 namespace {
 
+constexpr int kCrowdDivisor = kSeedDivisor > 1 ? 3 : 1;
+
 class Crowd {
  public:
   explicit Crowd(uint32_t seed) : main(seed) {
@@ -41,7 +43,7 @@ class Crowd {
 
 TEST(Company, CompanionsAndTheMainModelFitTogether) {
   int stayed = 0, left_out = 0;
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < 60 / kCrowdDivisor; ++seed) {
     SCOPED_TRACE(seed);
     Crowd crowd(seed);
     const Fitter main = crowd.fitter_for(crowd.main.model.outline, {});
@@ -56,13 +58,13 @@ TEST(Company, CompanionsAndTheMainModelFitTogether) {
     ASSERT_TRUE(keeps_up(beside, *alone));
     crowd.expect_room_for(taken + beside.value().footprint);
   }
-  EXPECT_GT(stayed, 10);
-  EXPECT_GT(left_out, 10);
+  EXPECT_GT(stayed, 10 / kCrowdDivisor);
+  EXPECT_GT(left_out, 10 / kCrowdDivisor);
 }
 
 TEST(Company, ANewcomerKeepsUpOnceTheLeaversHaveGone) {
   size_t evictions = 0, shared = 0;
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < 60 / kCrowdDivisor; ++seed) {
     SCOPED_TRACE(seed);
     Crowd crowd(seed);
     std::vector<Footprint> loaded;
@@ -80,8 +82,8 @@ TEST(Company, ANewcomerKeepsUpOnceTheLeaversHaveGone) {
       crowd.expect_room_for(taken + loaded.emplace_back(fit.value().footprint));
     }
   }
-  EXPECT_GT(evictions, 5);
-  EXPECT_GT(shared, 10);
+  EXPECT_GT(evictions, 5 / kCrowdDivisor);
+  EXPECT_GT(shared, 10 / kCrowdDivisor);
 }
 
 TEST(Company, NoModelLeavesThatCouldStay) {

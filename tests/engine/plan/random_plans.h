@@ -14,9 +14,9 @@ namespace moraine::test::plan_test {
 
 using Settings = std::vector<std::string>;
 
-// A sanitizer makes planning several times as slow, and a share of the seeds reaches the same code.
-#ifdef __SANITIZE_ADDRESS__
-inline constexpr uint32_t kSeedDivisor = 6;
+// A sanitizer makes planning ten times as slow, so its build takes a share of the seeds.
+#if defined(__clang__)
+inline constexpr uint32_t kSeedDivisor = __has_feature(address_sanitizer) ? 15 : 1;
 #else
 inline constexpr uint32_t kSeedDivisor = 1;
 #endif

@@ -9,7 +9,7 @@
 namespace moraine::test::plan_test {
 namespace {
 
-constexpr uint32_t kSeeds = 300 / kSeedDivisor, kPart = 50;
+constexpr uint32_t kSeeds = 300 / kSeedDivisor, kPart = std::min(kSeeds, 50U);
 
 // Calls `check` for random models, machines and contexts that fit with every size on "auto".
 void for_each_automatic_plan(uint32_t first, uint32_t count, const std::function<void(Case&, const Plan&)>& check) {
