@@ -24,8 +24,6 @@ int most_sequences(const Plan& lean) {
   return static_cast<int>(std::bit_floor(std::clamp<uint64_t>(states, 1, kDefaultParallel)));
 }
 
-bool is_automatic(const Size& size) { return size.kind == Size::Kind::kAuto; }
-
 // With all that spares VRAM. Each saving alone may be too small to make room for another weight.
 Appetite leanest(const PlanInputs& in, const Plan& lean, Appetite appetite) {
   if (!lean.has_gpu()) return appetite;

@@ -17,7 +17,6 @@ std::vector<Layout> checked_layouts(const PlanInputs& in, const Plan::Speculatio
 }
 
 bool may_lend(const PlanInputs& in, const Plan& lean) {
-  const auto is_automatic = [](const Size& size) { return size.kind == Size::Kind::kAuto; };
   return lean.experts_in_vram() > 0 && is_automatic(in.config.experts.vram) && is_automatic(in.config.kv.vram) &&
          !in.machine.host.is_unified;
 }

@@ -10,6 +10,8 @@
 // then to experts, and what is left to more KV. RAM goes to the dense weights that VRAM lacks, to experts, and to KV.
 namespace moraine {
 
+inline bool is_automatic(const Size& size) { return size.kind == Size::Kind::kAuto; }
+
 // What automatic sizes leave of RAM for the rest of the machine.
 inline uint64_t headroom(uint64_t ram) { return std::min(ram / 32, 2 * kGiB); }
 

@@ -190,11 +190,11 @@ void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
       blocks = std::min(blocks, room_for_blocks(terms, plan, partition));
     set_vram_blocks(plan, blocks);
   }
-  for (Partition& partition : plan.partitions) {
-    if (terms.sizes_vram_experts() || !terms.layout.caches_experts) break;
-    place_experts(terms, plan, partition, free_on(terms, plan, partition));
+  if (!terms.layout.caches_experts) return;
+  if (!terms.sizes_vram_experts()) {
+    for (Partition& partition : plan.partitions) place_experts(terms, plan, partition, free_on(terms, plan, partition));
   }
-  if (terms.vram_kv || !terms.layout.caches_experts) return;
+  if (terms.vram_kv) return;
 
   // Where the cache may lend, every partition keeps room for the scratch of experts that miss.
   int64_t blocks = most_vram_blocks(terms, plan);
