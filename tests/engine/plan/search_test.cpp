@@ -106,12 +106,14 @@ TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
 
 TEST(AutomaticKv, DoesNotGoToDiskWhileRamIsIdle) {
   uint32_t spilling = 0;
-  for_each_automatic_plan(0, 400 / kSeedDivisor, [&](const Case&, const Plan& plan) {
+  // Few seeds spill, so a sanitizer's share is a range in which some do.
+  const auto [first, count] = kSeedDivisor == 1 ? std::pair(0U, 400U) : std::pair(50U, 50U);
+  for_each_automatic_plan(first, count, [&](const Case&, const Plan& plan) {
     if (plan.kv.device_blocks() + plan.kv.host_blocks >= plan.format.blocks_for(plan.kv.context)) return;
     ++spilling;
     EXPECT_LE(plan.host.left(), plan.host.capacity / 16 + plan.format.bytes() + 128 * kMiB) << summary(plan);
   });
-  EXPECT_GE(spilling, 10 / kSeedDivisor);
+  EXPECT_GT(spilling, 10 / kSeedDivisor);
 }
 
 TEST(KnownGpus, AreFoundAsPeopleAndDriversWriteThem) {
