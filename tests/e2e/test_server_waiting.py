@@ -39,6 +39,8 @@ def impatient(serve_for_module, scripted):
 @contextmanager
 def occupied(server):
     """Other requests stay in the queue meanwhile."""
+    # An earlier request still counts as running just after its last byte, and would be taken for this one.
+    server.wait_for_load(0, 0)
     with server.start(COMPLETIONS, ENDLESS):
         server.wait_for_load(1, 0)
         yield
