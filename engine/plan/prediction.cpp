@@ -24,6 +24,9 @@ constexpr double kCpuIdleRows = 6;
 // Attention multiplies floats, at this many times the cost of a weight's int8 product.
 constexpr double kAttentionCost = 2;
 
+// Whether the device is priced as a GPU: a real one, or an emulated one while plans are compared.
+bool is_gpu(const Plan& plan) { return plan.choice.kind == DeviceKind::kCuda || plan.imitates_gpu; }
+
 // One of those fixed times, which shrink to what breaks a tie where a GPU is only imitated.
 double delay(const Plan& plan, double seconds) { return plan.imitates_gpu ? 1e-5 * seconds : seconds; }
 
@@ -136,8 +139,8 @@ void add_experts(const ModelOutline& model, const Machine& machine, const Plan& 
             ? std::max(miss_seconds(paces, partition.experts, {layer, rows, per_token, absent}), share * bytes / both)
             : share * host.weight_seconds(bytes, products, rows);
     const double secondary = partition.experts.slots.size() > 1 ? delay(plan, kSecondarySeconds) : 0;
-    // A real GPU gains no more from a few misses than their dispatch costs it.
-    const double computed = plan.choice.kind == DeviceKind::kCuda && rows == 1 ? 1 : 1 - share;
+    // A GPU gains no more from a few misses than their dispatch costs it.
+    const double computed = is_gpu(plan) && rows == 1 ? 1 : 1 - share;
     return ExpertTime{std::max(missing, computed * device.weight_seconds(bytes, products, rows)) + secondary,
                       share * bytes, absent * expert};
   };
@@ -172,9 +175,8 @@ double dense_seconds(const ModelOutline& model, const Machine& machine, const Pl
   const double listed = std::min<double>(load.keys, shape.selecting.listed);
   const double attention =
       (load.keys * shape.key_products + listed * shape.selecting.products) * attention_share(plan, partition);
-  const bool is_gpu = plan.choice.kind == DeviceKind::kCuda || plan.imitates_gpu;
   const bool uses_cpu = load.decodes && load.rows <= partition.host_weights.cpu_rows;
-  const double rows = load.rows + (load.decodes ? 0 : chunks * (is_gpu ? kIdleRows : kCpuIdleRows));
+  const double rows = load.rows + (load.decodes ? 0 : chunks * (is_gpu(plan) ? kIdleRows : kCpuIdleRows));
   double seconds = chunks * partition.layers.layers() / device.layers +
                    device.weight_seconds(chunks * (dense.bytes - dense.feed_forward_bytes - dense.other_bytes),
                                          rows * (dense.products - (uses_cpu ? dense.feed_forward_products : 0)), rows,
@@ -231,13 +233,13 @@ double attention_and_dense_seconds(const ModelOutline& model, const Machine& mac
   if (!plan.has_gpu() || format.shareable_bytes() == 0 || on_host < 1 || on_disk > 0) return dense + reading;
 
   // The CPU's share is balanced to take as long as the GPU's, so it only takes work away. It needs all KV in memory. On
-  // a real GPU it is not counted on to do better than VRAM would.
+  // a GPU it is not counted on to do better than VRAM would.
   const AttentionPaces paces = attention_paces(model, machine, plan, partition);
   const auto host_blocks = static_cast<int>(on_host);
   const double by_cpu = AttentionShare(paces).choose({1, static_cast<int>(in_vram), host_blocks}, host_blocks);
   const double shared = dense_seconds(model, machine, plan, partition, load, by_cpu * format.shareable_products()) +
                         reading - by_cpu * static_cast<double>(format.shareable_bytes()) / host_rate;
-  const double least = plan.choice.kind == DeviceKind::kCuda ? dense + blocks * needed / device_rate : 0;
+  const double least = is_gpu(plan) ? dense + blocks * needed / device_rate : 0;
   return std::min(dense + reading, paces.handoff + std::max(shared, least));
 }
 
