@@ -40,7 +40,6 @@ ExpertTable ExpertLayer::table_with(const float* extras) const {
 
 std::vector<int> expert_visits(std::span<const ExpertLayer> layers) {
   std::vector<int> visits;
-  visits.reserve(layers.size());
   for (int begin = 0, end = 0; begin < std::ssize(layers); begin = end) {
     while (end < std::ssize(layers) && layers[end].passes == layers[begin].passes) ++end;
     for (int pass = 0; pass < layers[begin].passes; ++pass) {

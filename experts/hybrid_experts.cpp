@@ -45,22 +45,23 @@ MailboxServer::Sizes mailbox_sizes(const OpLimits& limits, int width) {
   return {limits.most_rows(), width, limits.experts_per_token};
 }
 
+// Two pieces, so that one crosses PCIe while the other is computed.
+std::byte* take_staging(Carver& carver, uint64_t piece_bytes) { return carver.take<std::byte>(2 * piece_bytes); }
+
 }  // namespace
 
 HybridExperts::Exchange::Exchange(Carver& carver, std::span<const ExpertLayer> layers)
     : costs(carver.take<MissCosts>(1)), bytes(carver.used()) {
   const std::vector<int> visits = expert_visits(layers);
   reports = carver.take<DispatchReport>(visits.size());
-  heat.reserve(visits.size());
   for (const int layer : visits) heat.push_back(carver.take<float>(layers[layer].shape.count));
   bytes = carver.used() - bytes;
 }
 
 HybridExperts::Tables::Tables(Carver& carver, std::span<const ExpertLayer> layers, uint64_t piece_bytes)
     : dispatched(carver.take<ExpertAddress>(Routes::kMaxExperts)), fetches(carver.take<int32_t>(Routes::kMaxExperts)) {
-  sources.reserve(layers.size());
   for (const ExpertLayer& layer : layers) sources.push_back(carver.take<ExpertAddress>(layer.shape.count));
-  staging = carver.take<std::byte>(2 * piece_bytes);
+  staging = take_staging(carver, piece_bytes);
 }
 
 size_t HybridExperts::host_bytes(std::span<const ExpertLayer> layers) {
@@ -88,7 +89,7 @@ RoutedExperts::Scratch HybridExperts::scratch(const LayerSums& sums, const Exper
   const size_t gpus = placement.slots.size();
   if (sums.visits == 0) return {};
   Carver staging;
-  staging.take<std::byte>(2 * placement.piece_bytes);
+  take_staging(staging, placement.piece_bytes);
   Scratch scratch{.first_gpu = sums.device + staging.used(),
                   .further_gpu = gpus > 1 ? SecondaryGpus::device_bytes(limits) : 0,
                   .host = sums.host + MailboxServer::host_bytes(mailbox_sizes(limits, sums.width), sums.visits) +
