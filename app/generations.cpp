@@ -38,8 +38,8 @@ Generations::Generations(Engine& engine, std::vector<GenerationRequest> requests
       inbox_(std::make_shared<Inbox>()),
       repeats_(find_repeats(requests_)) {
   static std::atomic<uint64_t> last_client = 0;
-  const uint64_t client = ++last_client;
-  for (GenerationRequest& request : requests_) request.client = client;
+  client_ = ++last_client;
+  for (GenerationRequest& request : requests_) request.client = client_;
   flags_.reserve(requests_.size());
   try {
     submit_more();
@@ -47,6 +47,12 @@ Generations::Generations(Engine& engine, std::vector<GenerationRequest> requests
     cancel();
     throw;
   }
+}
+
+std::optional<PromptProgress> Generations::progress() const {
+  const std::vector<PromptProgress> prompts = engine_.status().prompts;
+  const auto own = std::ranges::find(prompts, client_, &PromptProgress::client);
+  return own == prompts.end() ? std::nullopt : std::optional(*own);
 }
 
 void Generations::submit_more() {

@@ -39,6 +39,8 @@ class Generations {
   Clock::time_point retry_time() const;
   // How many events take() would give now.
   size_t waiting_events() const;
+  // Of the oldest of its prompts that are in prefill, unless they are all short.
+  std::optional<PromptProgress> progress() const;
   // The events since the last call. Throws if a request has failed.
   std::vector<Event> take();
   bool done() const { return finished_ == requests_.size(); }
@@ -57,6 +59,7 @@ class Generations {
   std::vector<GenerationRequest> requests_;
   Wake wake_;
   size_t at_once_;
+  uint64_t client_ = 0;
   std::shared_ptr<Inbox> inbox_;
   std::vector<CancelFlag> flags_;  // of the requests that have been submitted
   size_t finished_ = 0;

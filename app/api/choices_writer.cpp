@@ -24,6 +24,7 @@ ChoicesWriter::ChoicesWriter(const Call& call, const Names& names, const Json& b
       names_(names),
       id_(chat::random_id(names.id_prefix)),
       stream_usage_(Field(body)["stream_options"]["include_usage"].boolean_or(false)),
+      reports_progress_(Field(body)["return_progress"].boolean_or(false)),
       wants_logprobs_(options.generation.top_logprobs.has_value()) {}
 
 std::string ChoicesWriter::begin(const Replies& replies) {
@@ -47,6 +48,12 @@ std::string ChoicesWriter::write(const Replies& replies, const chat::Update& upd
   if (update.finished && ++finished_ == replies.size()) event["timings"] = describe_timings(replies.total());
   send(event);
   return {};
+}
+
+void ChoicesWriter::report(const PromptProgress& prompt) {
+  Json event = envelope(names_.chunk);
+  event["prompt_progress"] = describe_progress(prompt);
+  send(event);
 }
 
 std::string ChoicesWriter::end(const Replies& replies) {

@@ -24,6 +24,8 @@ class ChoicesWriter : public ReplyWriter {
   std::string begin(const chat::Replies& replies) final;
   std::string write(const chat::Replies& replies, const chat::Update& update) final;
   std::string heartbeat() final { return ": working\n\n"; }
+  bool reports_progress() const final { return reports_progress_; }
+  void report(const PromptProgress& prompt) final;
   std::string end(const chat::Replies& replies) final;
   std::string fail(const Failure& failure) final;
   void note(const chat::Replies& replies, const chat::Update& update) final;
@@ -54,6 +56,7 @@ class ChoicesWriter : public ReplyWriter {
   std::string id_;
   int64_t created_ = std::time(nullptr);
   bool stream_usage_;
+  bool reports_progress_;
   bool wants_logprobs_;
   std::array<LogprobList, kMostChoices> logprobs_;  // not yet sent
   size_t finished_ = 0;

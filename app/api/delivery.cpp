@@ -106,13 +106,14 @@ class Stream {
     const Generations& generations = replies.generations();
     speller_.text(writer_.begin(replies));
     while (!replies.done()) {
+      if (Clock::now() >= next_report_) report_progress(generations);
       send(speller_.take());
       // Tokens that the parser holds back are silence too.
       if (Clock::now() >= next_beat_) {
         speller_.text(writer_.heartbeat());
         send(speller_.take());
       }
-      call_.exchange.wait(generations.wakeup(), std::min(next_beat_, generations.retry_time()));
+      call_.exchange.wait(generations.wakeup(), std::min({next_beat_, next_report_, generations.retry_time()}));
       keep_up();
       if (outgrown_) throw outgrown();
       events_in_hand_ = generations.waiting_events();
@@ -126,6 +127,12 @@ class Stream {
     call_.model.release();
     if (outgrown_) throw outgrown();
     speller_.text(writer_.end(replies));
+  }
+
+  void report_progress(const Generations& generations) {
+    constexpr std::chrono::milliseconds kBetweenReports{250};
+    if (const std::optional<PromptProgress> prompt = generations.progress()) writer_.report(*prompt);
+    next_report_ = Clock::now() + kBetweenReports;
   }
 
   // The engine goes on while a client is behind, and its events pile up. This may run in the middle of an event, so it
@@ -150,6 +157,7 @@ class Stream {
   Speller speller_;
   std::optional<chat::Replies> replies_;
   Clock::time_point next_beat_ = Clock::now() + call_.heartbeat;
+  Clock::time_point next_report_ = writer_.reports_progress() ? Clock::now() : Clock::time_point::max();
   size_t events_in_hand_ = 0;  // taken from the engine, and being written
   bool outgrown_ = false;
 };
@@ -264,6 +272,14 @@ Json describe_timings(const Finish& total) {
           {"predicted_per_second", decode_speed(total)},
           {"draft_n", total.drafted_tokens},
           {"draft_n_accepted", total.accepted_tokens}};
+}
+
+Json describe_progress(const PromptProgress& prompt) {
+  return {{"total", prompt.cached + prompt.tokens},
+          {"cache", prompt.cached},
+          {"processed", prompt.cached + static_cast<int>(prompt.done)},
+          {"time_ms", static_cast<int64_t>(1000 * prompt.seconds)},
+          {"time_left_ms", static_cast<int64_t>(1000 * prompt.seconds_left)}};
 }
 
 Json arguments_of(const chat::Part& call) {

@@ -30,6 +30,9 @@ class ReplyWriter {
   virtual std::string begin(const chat::Replies& replies) = 0;
   virtual std::string write(const chat::Replies& replies, const chat::Update& update) = 0;
   virtual std::string heartbeat() = 0;
+  // For a client that asked to hear how far its prompt has come.
+  virtual bool reports_progress() const { return false; }
+  virtual void report(const PromptProgress& /*prompt*/) {}
   virtual std::string end(const chat::Replies& replies) = 0;
   // Called in place of end(), if the reply fails after its headers were sent.
   virtual std::string fail(const Failure& failure) = 0;
@@ -109,6 +112,8 @@ std::string named_event(const Json& event);
 
 // llama-server's `timings`.
 Json describe_timings(const Finish& total);
+// In the form of llama-server's `prompt_progress`, with the time left too.
+Json describe_progress(const PromptProgress& prompt);
 
 // A call's arguments as an object, which is empty if the call is broken.
 Json arguments_of(const chat::Part& call);

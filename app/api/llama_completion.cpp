@@ -92,6 +92,7 @@ class ResultsWriter final : public ReplyWriter {
         prompts_(std::move(prompts)),
         choices_(options.choices),
         settings_(describe_generation_settings(options.generation)),
+        reports_progress_(body["return_progress"].boolean_or(false)),
         returns_tokens_(body["return_tokens"].boolean_or(false)),
         wants_logprobs_(options.generation.top_logprobs.has_value()),
         logprobs_(prompts_.size() * choices_) {
@@ -117,6 +118,11 @@ class ResultsWriter final : public ReplyWriter {
   }
 
   std::string heartbeat() override { return ": working\n\n"; }
+
+  bool reports_progress() const override { return reports_progress_; }
+  void report(const PromptProgress& prompt) override {
+    send({{"content", ""}, {"tokens", Json::array()}, {"stop", false}, {"prompt_progress", describe_progress(prompt)}});
+  }
 
   std::string end(const Replies& /*replies*/) override { return {}; }
 
@@ -185,6 +191,7 @@ class ResultsWriter final : public ReplyWriter {
   std::vector<std::vector<TokenId>> prompts_;
   size_t choices_;  // for each prompt
   Json settings_;
+  bool reports_progress_;
   bool returns_tokens_;
   bool wants_logprobs_;
   std::vector<LogprobList> logprobs_;  // of each result that is not streamed

@@ -23,6 +23,7 @@ inline constexpr std::array<std::string_view, 6> kThinkWords{"on", "off", "low",
 
 struct RunOptions : ModelOptions {
   std::optional<std::string> url;  // of a server, and then `model` is a name that it serves
+  bool asks_for_progress = false;  // only of Moraine, as another server might refuse the field
   std::string history_file;
   std::optional<std::string> prompt;
   std::string system;

@@ -9,6 +9,8 @@
 #include "app/cli/process.h"
 #include "app/cli/reply_printer.h"
 #include "core/ascii.h"
+#include "core/progress.h"
+#include "engine/schedule/prompt_progress.h"
 
 namespace moraine::cli {
 namespace {
@@ -58,6 +60,7 @@ Json chat_request(const chat::Conversation& conversation, const RunOptions& opti
   add("seed", options.generation.sampling.seed);
   add("enable_thinking", conversation.thinking.on);
   if (sampling.top_k) body["top_k"] = static_cast<int>(*sampling.top_k);
+  if (options.asks_for_progress) body["return_progress"] = true;
   if (!options.model.empty()) body["model"] = options.model;
   if (!options.generation.stop.empty()) body["stop"] = options.generation.stop;
   if (!conversation.thinking.effort.empty()) body["reasoning_effort"] = conversation.thinking.effort;
@@ -68,11 +71,14 @@ Json chat_request(const chat::Conversation& conversation, const RunOptions& opti
 struct ChunkReader {
   ReplyPrinter printer;
   Finish finish{.reason = FinishReason::kCancelled};  // until a chunk gives a reason
+  std::optional<ProgressDisplay> display;
 
   void read(const std::string& data) {
     if (data == "[DONE]") return;
     const Json chunk = parse_json_object(data, "the server's reply");
     if (chunk.contains("error")) throw ServerError::from_body(Fault::kInternal, "the reply failed", chunk);
+    if (chunk.contains("prompt_progress")) return show_progress(chunk["prompt_progress"]);
+    display.reset();
     const std::string reasoning = text_at(chunk, "/choices/0/delta/reasoning_content");
     printer.add_reasoning(reasoning.empty() ? text_at(chunk, "/choices/0/delta/reasoning") : reasoning);
     printer.add_answer(text_at(chunk, "/choices/0/delta/content"));
@@ -80,6 +86,17 @@ struct ChunkReader {
       finish.reason = reason == "length" ? FinishReason::kLength : FinishReason::kEndOfText;
     }
     read_counts(chunk);
+  }
+
+  void show_progress(const Json& report) {
+    const auto number = [&](const char* pointer) { return std::min(number_at(report, pointer), 1e9); };
+    const double tokens = std::max(number("/total") - number("/cache"), 1.0);
+    const PromptProgress prompt{.tokens = static_cast<int>(tokens),
+                                .done = std::clamp(number("/processed") - number("/cache"), 0.0, tokens),
+                                .seconds = number("/time_ms") / 1000,
+                                .seconds_left = number("/time_left_ms") / 1000};
+    if (!display) display.emplace();
+    display->show(prompt.seconds, prompt);
   }
 
   // Moraine and llama-server send timings. Other servers send only the usage, and then no speed is shown.
@@ -120,6 +137,7 @@ chat::Message ask_server(ServerClient& server, const RunOptions& options, const 
     reader.printer.break_off();
     throw;
   }
+  reader.display.reset();
   const bool is_at_limit = reader.finish.generated_tokens == options.sampling.max_tokens;
   return reader.printer.finish(reader.finish, is_at_limit ? "cut at --max-tokens" : "cut at the server's limit");
 }
@@ -128,7 +146,10 @@ chat::Message ask_server(ServerClient& server, const RunOptions& options, const 
 
 void settle_remote_model(ServerClient& server, RunOptions& options) {
   std::vector<std::string> served;
-  for (const Json& model : list_at(server.get("/v1/models"), "/data")) served.push_back(text_at(model, "/id"));
+  for (const Json& model : list_at(server.get("/v1/models"), "/data")) {
+    served.push_back(text_at(model, "/id"));
+    options.asks_for_progress = text_at(model, "/owned_by") == "moraine";
+  }
   if (!options.model.empty()) {
     const auto found = std::ranges::find(served, comparable_name(options.model), comparable_name);
     if (found != served.end()) {

@@ -78,10 +78,13 @@ PromptProgress PrefillMeter::progress_of(const Prompt& prompt, double now) const
   const int end = chunk.first + chunk.count;
   const double scale = prompt.expected > 0 ? (prompt.advanced - prompt.began) / prompt.expected : 1;
   const double in_step = scale * (end - prompt.position) / chunk.count * cost_.seconds(chunk.first, end);
-  return {.tokens = static_cast<int>(std::lround(prompt.done + chunk.length - prompt.position)),
+  const auto tokens = static_cast<int>(std::lround(prompt.done + chunk.length - prompt.position));
+  return {.tokens = tokens,
           .done = prompt.done,
           .seconds = now - prompt.began,
-          .seconds_left = std::max(in_step - (now - prompt.advanced), 0.0) + scale * cost_.seconds(end, chunk.length)};
+          .seconds_left = std::max(in_step - (now - prompt.advanced), 0.0) + scale * cost_.seconds(end, chunk.length),
+          .cached = std::max(chunk.length - tokens, 0),
+          .client = chunk.client};
 }
 
 std::vector<PromptProgress> PrefillMeter::prompts() const {

@@ -22,6 +22,7 @@ class PrefillMeter {
     int first;
     int count;
     int length;
+    uint64_t client = 0;
   };
 
   // `clock` gives seconds.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace moraine {
@@ -19,6 +20,8 @@ struct PromptProgress {
   double done = 0;     // in a pass, the tokens of which that much work would have been done
   double seconds = 0;  // since its first step
   double seconds_left = 0;
+  int cached = 0;       // the tokens before those
+  uint64_t client = 0;  // of its request
 
   // Such as "prompt: 25% of 32768 tokens, 310 tok/s, 1:20 left".
   std::string sentence() const;

@@ -383,7 +383,7 @@ void StepLoop::meter_prompts(std::span<Sequence* const> stepping, std::span<cons
   for (size_t i = 0; i < chunks.size(); ++i) {
     if (chunks[i].drafts > 0) continue;
     prompts.push_back({stepping[i], chunks[i].first_position, static_cast<int>(chunks[i].tokens.size()),
-                       static_cast<int>(stepping[i]->tokens().size())});
+                       static_cast<int>(stepping[i]->tokens().size()), stepping[i]->client()});
   }
   meter_.begin_step(prompts);
 }

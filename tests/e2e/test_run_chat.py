@@ -185,6 +185,17 @@ def test_ctrl_c_and_a_servers_failure_keep_the_conversation(attach, recorder):
     assert recorder.conversation() == [("user", "a"), ("assistant", "stall"), ("user", "b")]
 
 
+def test_a_moraine_server_is_asked_how_far_the_prompt_has_come(moraine, recorder):
+    report = {"total": 5000, "cache": 1000, "processed": 2000, "time_ms": 10_000, "time_left_ms": 65_000}
+    recorder.answers = {
+        "/v1/models": (200, json.dumps({"data": [{"id": "one", "owned_by": "moraine"}]})),
+        "/v1/chat/completions": (200, event(prompt_progress=report) + event({"content": "late"}, "stop")),
+    }
+    done = moraine("run", recorder.url, "Hi", check=True)
+    assert recorder.posted[0]["return_progress"] is True and done.stdout == b"late\n"
+    assert b"prompt: 25% of 4000 tokens, 100 tok/s, 1:05 left" in done.stderr
+
+
 def test_only_the_flags_that_are_given_are_sent(moraine, recorder):
     assert moraine("run", recorder.url, "Hi", check=True).stdout == b"reply 1\n"
     assert recorder.posted[0].keys() == {"messages", "stream", "stream_options"}
