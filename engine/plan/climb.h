@@ -1,23 +1,28 @@
 #pragma once
 
-#include <map>
+#include <functional>
+#include <memory>
 
 #include "engine/plan/ladder.h"
+#include "engine/plan/pricer.h"
 
 namespace moraine {
 
 // The search for one layout's best appetite. It takes one choice at a time, tries all of that choice's values, and
-// keeps the one with the highest overall speed, until no choice improves.
+// keeps the one with the highest score, until no choice improves. Copies share their prices.
 class Climb {
  public:
   // Starts at the lowest rung. Throws Fault::kDoesNotFit if even that is too much.
-  Climb(const PlanInputs& inputs, Layout layout, const Appetite& first);
+  Climb(const PlanInputs& inputs, const Layout& layout, const Appetite& first);
+
+  void aim(Goal goal) { goal_ = goal; }
 
   // At the lowest rung, and at the best appetite so far.
-  const Plan& lean() const { return lean_; }
+  const Plan& lean() const { return pricer_->lean(); }
   Plan plan() const;
-  bool lends() const { return first_.lends; }
-  double speed() const { return here_.speed; }
+  bool lends() const { return pricer_->first().lends; }
+  const Merit& merit() const { return here().merit; }
+  double score() const { return goal_.score(merit()); }
 
   // Each goes on from the last with more tries. The first ones tell which climbs are worth going on with.
   void glance();
@@ -33,28 +38,30 @@ class Climb {
 
  private:
   struct Point {
+    Cuts cuts;
+    Ladder ladder;
     int rung = 0;
     int halvings = 0;
     Appetite appetite;  // without what the ladder sets
   };
-  struct Outcome {
-    double speed = 0;  // 0 if it does not fit
-    KvSizes kv;
-    bool holds_everything = false;
-    bool has_host_experts = false;
-  };
+  using Outcome = Pricer::Outcome;
 
   // Settles among the points that are allowed, and then among all. Comes back unless that was faster.
   void settle_from(const Point& start, std::function<bool(const Point&)> is_allowed);
   void recut_at_other_rungs();
-  Outcome outcome_of(const Plan& plan) const;
-  const Outcome& outcome_at(const Point& point);
+  bool may_recut() const { return point_.cuts.size() > 2 && !inputs().config.gpu.layers; }
+  const PlanInputs& inputs() const { return pricer_->inputs(); }
+  Appetite appetite_at(const Point& point) const;
+  const Outcome& outcome_at(const Point& point) const { return pricer_->price(point.cuts, appetite_at(point)); }
+  const Outcome& here() const { return outcome_at(point_); }
   // Moves there if it is faster, or if it is as fast and `wins_tie`.
   void visit(const Point& point, bool wins_tie = false);
   template <class Choice>
   Point with(Choice Appetite::* choice, std::type_identity_t<Choice> value) const;
   template <class Choice>
   void try_each(Choice Appetite::* choice, std::initializer_list<Choice> values);
+  Point at_rung(int rung) const;
+  void try_cuts(int most_steps);
   void try_rungs(int stride);
   void try_sequences();
   void try_allowances(bool is_thorough);
@@ -62,15 +69,10 @@ class Climb {
   void try_claims();
   void try_savings();
 
-  const PlanInputs* in_;
-  Layout layout_;
-  Plan lean_;
-  Ladder ladder_;
-  Appetite first_;
+  std::shared_ptr<Pricer> pricer_;
+  Goal goal_;
   Point point_;
-  Outcome here_;
   std::function<bool(const Point&)> is_allowed_;
-  std::map<Appetite, Outcome> known_;
 };
 
 }  // namespace moraine

@@ -75,10 +75,12 @@ class Chooser {
 
   std::optional<Plan> attempt(DrafterKind kind, std::optional<HostMode> experts) {
     try {
-      Plan plan = place(model_, machine_, config_,
-                        {.drafter = kind,
-                         .most_drafts = config_.speculation.tokens.value_or(kMostDrafts),
-                         .experts_on_host = experts});
+      Plan plan =
+          place(model_, machine_, config_,
+                {.drafter = kind,
+                 .most_drafts = config_.speculation.tokens.value_or(kMostDrafts),
+                 .experts_on_host = experts},
+                config_.speculation.is_explicit() ? std::nullopt : std::optional(plain_.predicted.fastest_decode));
       predict_speculation(model_, machine_, config_, plan);
       return plan;
     } catch (const Error& error) {
@@ -92,7 +94,8 @@ class Chooser {
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
     if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
-    if (plan->predicted.overall < plain_.predicted.overall) return "its memory is worth more to the model itself";
+    if (plan->predicted.overall < plain_.predicted.overall || plan->predicted.decode_kept < kDecodeKept)
+      return "its memory is worth more to the model itself";
     const bool earns_nothing = plan->speculation.decode <= plain_.predicted.decode;
     if (plan->speculation.has_model() && plan->experts_on_disk > 0 && earns_nothing)
       return "each draft would read more experts from disk";

@@ -30,9 +30,14 @@ int whole_rows(double rows, int most) {
 
 }  // namespace
 
-Ladder::Ladder(const Plan& lean) {
-  const bool moves_experts = lean.has_gpu() ? lean.host_mode().has_value() : lean.experts_on_disk > 0;
-  const bool is_streamed = lean.choice.kind == DeviceKind::kCuda && (moves_experts || lean.dense_in_ram() > 0);
+Ladder Ladder::suiting(const Plan& lean) {
+  return {lean, lean.has_gpu() ? lean.host_mode().has_value() : lean.experts_on_disk > 0, lean.dense_in_ram() > 0};
+}
+
+Ladder Ladder::longest(const ModelOutline& model, const Plan& lean) { return {lean, !model.layers.empty(), true}; }
+
+Ladder::Ladder(const Plan& lean, bool moves_experts, bool moves_dense) {
+  const bool is_streamed = lean.choice.kind == DeviceKind::kCuda && (moves_experts || moves_dense);
   chunk_ = is_streamed ? kStreamedChunk : lean.has_gpu() ? kDeviceChunk : kCpuChunk;
   pass_ = !moves_experts ? 0 : lean.has_gpu() ? kStreamedPass : kDiskPass;
 }

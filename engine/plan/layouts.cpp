@@ -150,7 +150,8 @@ bool can_join(const Machine::Gpu& gpu, const Machine::Gpu& primary) {
          (gpu.pin_refusal.empty() || !primary.pin_refusal.empty());
 }
 
-// As ranked, and then with the fastest memory first, and with the fastest slot first. The user's own order is kept.
+// As ranked, with the fastest memory first, and with the fastest slot first. Then as ranked, but led by each card that
+// is faster than all before it: the fastest may be too small to be of use. The user's own order is kept.
 std::vector<Cards> list_orders(const Config& config, const Cards& ranked) {
   std::vector<Cards> orders = {ranked};
   if (config.gpu.devices) return orders;
@@ -167,6 +168,11 @@ std::vector<Cards> list_orders(const Config& config, const Cards& ranked) {
   };
   add([](const Machine::Gpu& gpu) { return gpu.bandwidth.value; });
   add([](const Machine::Gpu& gpu) { return gpu.link.source == Rate::Source::kGiven ? gpu.link.value : 1.0; });
+  for (double fastest = 0; const Machine::Gpu& leader : ranked) {
+    if (!can_join(leader, leader) || leader.bandwidth.value <= fastest) continue;
+    fastest = leader.bandwidth.value;
+    add([&](const Machine::Gpu& gpu) { return gpu.ordinal == leader.ordinal ? 2.0 : 1.0; });
+  }
   return orders;
 }
 
@@ -250,20 +256,22 @@ std::vector<Layout> list_layouts(const PlanInputs& in, const BlockFormat& format
   return layouts;
 }
 
-std::vector<Layout> list_recuts(const PlanInputs& in, const Layout& layout, int steps) {
-  const Plan& plan = layout.skeleton;
-  std::vector<Layout> layouts;
-  for (size_t first = 1; first + 1 < layout.cuts.size() && !in.config.gpu.layers; ++first) {
+Layout with_cuts(const PlanInputs& in, const Layout& layout, const Cuts& cuts) {
+  return make_layout(in, layout.skeleton, layout.skeleton.choice.gpus, cuts);
+}
+
+std::vector<Cuts> list_recuts(const Cuts& cuts, int steps) {
+  std::vector<Cuts> recuts;
+  for (size_t first = 1; first + 1 < cuts.size(); ++first) {
     for (const int shift : {-steps, steps}) {
-      Cuts cuts = layout.cuts;
+      Cuts moved = cuts;
       for (size_t last = first; last + 1 < cuts.size(); ++last) {
-        cuts[last] += shift;
-        if (std::ranges::adjacent_find(cuts, std::less_equal()) != cuts.end()) continue;
-        layouts.push_back(make_layout(in, plan, plan.choice.gpus, cuts));
+        moved[last] += shift;
+        if (std::ranges::adjacent_find(moved, std::less_equal()) == moved.end()) recuts.push_back(moved);
       }
     }
   }
-  return layouts;
+  return recuts;
 }
 
 }  // namespace moraine

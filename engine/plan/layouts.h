@@ -29,8 +29,10 @@ struct Layout {
 std::vector<Layout> list_layouts(const PlanInputs& inputs, const BlockFormat& format,
                                  const Plan::Speculation& speculation);
 
-// The layouts in which one GPU's run is `steps` boundaries longer, and another's that much shorter. There are none if
-// the settings give the split.
-std::vector<Layout> list_recuts(const PlanInputs& inputs, const Layout& layout, int steps);
+// The same cards in the same order, with another split.
+Layout with_cuts(const PlanInputs& inputs, const Layout& layout, const Cuts& cuts);
+
+// The splits in which one GPU's run is `steps` boundaries longer, and another's that much shorter.
+std::vector<Cuts> list_recuts(const Cuts& cuts, int steps);
 
 }  // namespace moraine

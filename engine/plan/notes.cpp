@@ -77,10 +77,11 @@ class Annotator {
       warn("model.context is {}, but the model was trained for {} tokens: answers may degrade beyond that", context,
            trained);
     } else if (context < trained && !config_.model.context) {
+      const bool has_disk = machine_.disk.fault.empty() && plan_.disk.left() >= plan_.format.bytes();
       warn(
           "the context is {} tokens, not the trained {}, since the KV tiers hold no more: for more, set model.context "
-          "or raise kv.disk",
-          context, trained);
+          "or {}",
+          context, trained, has_disk ? "raise kv.disk" : "put kv.dir on a disk with room");
     }
     const int64_t primary = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens();
     if (plan_.kv.borrowed_blocks > 0) {
@@ -97,6 +98,35 @@ class Annotator {
     const std::string change = before == after ? fmt::format("stays at {} tok/s up to", after)
                                                : fmt::format("slows from {} tok/s there to {} at", before, after);
     note("a sequence beyond {} tokens spills its KV to {}; decode then {} {} tokens", primary, where, change, context);
+    if (primary < likely_context(model_, config_) && may_shrink_kv()) {
+      note("with --set kv.type=q8_0, KV takes about half the memory, at some cost in accuracy");
+    }
+  }
+
+  void sequences() {
+    if (config_.server.parallel || plan_.kv.slots >= kDefaultParallel) return;
+    note(
+        "it runs {} at once, as more would take memory from the model, so other requests wait: server.parallel sets it",
+        format_count(plan_.kv.slots, "sequence"));
+  }
+
+  // Weights that are held to the sizes of the plan that was passed over leave scratch the room that it had there.
+  void long_prompts() {
+    if (!plan_.passed_over) return;
+    const Plan::Budget& other = *plan_.passed_over;
+    const bool is_dense = other.dense < plan_.gpus.front().dense;
+    const std::string setting = fmt::format("{}={}MiB", is_dense ? "gpu.dense" : "experts.vram",
+                                            ceil_div(is_dense ? other.dense : other.experts, kMiB));
+    const std::optional<Plan> plan = plan_with({setting});
+    const Plan::Speeds& own = plan_.predicted;
+    if (!plan || plan->kv.context < plan_.kv.context ||
+        kWorthTelling * plan->predicted.first_token_seconds > own.first_token_seconds)
+      return;
+    note(
+        "the plan is made for decode: with --set {}, a prompt of {} tokens takes {} instead of {}, and decode is "
+        "{:.0f}% slower",
+        setting, own.long_prompt, format_wait(plan->predicted.first_token_seconds),
+        format_wait(own.first_token_seconds), 100 * (1 - plan->predicted.mean_decode / own.mean_decode));
   }
 
   // A slower card that has few layers or none, for the sake of shorter texts, could keep a long one's KV out of RAM.
@@ -222,6 +252,16 @@ class Annotator {
     }
   }
 
+  bool may_shrink_kv() const {
+    const Config smaller = with_settings(config_, {"kv.type=q8_0"});
+    try {
+      return 1.5 * static_cast<double>(format_for(model_.shape, smaller).bytes()) <
+             static_cast<double>(plan_.format.bytes());
+    } catch (const Error&) {
+      return false;  // The model's heads do not suit the type.
+    }
+  }
+
   double decode_with(const std::string& setting) const {
     const std::optional<Plan> plan = plan_with({setting});
     return plan ? plan->predicted.decode : 0;
@@ -270,6 +310,8 @@ void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, co
   annotator.other_split();
   annotator.crowding();
   annotator.short_texts();
+  annotator.long_prompts();
+  annotator.sequences();
   annotator.headroom();
   annotator.kv_tiers();
   annotator.experts();

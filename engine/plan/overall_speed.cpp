@@ -1,7 +1,5 @@
 #include "engine/plan/overall_speed.h"
 
-#include <cmath>
-
 #include "engine/plan/placement.h"
 #include "engine/plan/prediction.h"
 #include "engine/plan/sizing.h"
@@ -101,17 +99,16 @@ double spared_headroom(const Plan& plan) {
   return std::min(1.0, static_cast<double>(reclaimable) / static_cast<double>(headroom(plan.host.capacity)));
 }
 
-double overall_speed(const PlanInputs& in, const Plan& plan) {
+Merit merit_of(const PlanInputs& in, const Plan& plan) {
   const int context = planned_context(in.model, in.config);
+  const double mean = mean_decode(in, plan);
   const double depth_weight = in.config.model.context ? kStatedDepthWeight : kTrainedDepthWeight;
-  return std::pow(mean_decode(in, plan), 1 - kPromptWeight - depth_weight) *
-         std::pow(first_token_seconds(in, plan, context), -kPromptWeight) *
-         std::pow(predict_decode_at(in.model, in.machine, plan, context), depth_weight) *
-         std::pow(std::min(plan.kv.slots, kDefaultParallel), kSequencesWeight) *
-         std::pow(stored_prompts(plan, context), kStoredWeight) *
-         std::pow(1.0 * plan.kv.context / context, kContextWeight) *
-         std::pow(std::max(spared_headroom(plan), kLeastSpared), kHeadroomWeight) *
-         unpriced_worth(in.model, plan, context);
+  const double decode = mean * std::pow(predict_decode_at(in.model, in.machine, plan, context) / mean, depth_weight) *
+                        std::pow(1.0 * plan.kv.context / context, kContextWeight) *
+                        std::pow(std::max(spared_headroom(plan), kLeastSpared), kHeadroomWeight);
+  return {decode, decode * std::pow(mean * first_token_seconds(in, plan, context), -kPromptWeight) *
+                      std::pow(std::min(plan.kv.slots, kDefaultParallel), kSequencesWeight) *
+                      std::pow(stored_prompts(plan, context), kStoredWeight) * unpriced_worth(in.model, plan, context)};
 }
 
 }  // namespace moraine

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cmath>
+
 #include "engine/plan/layouts.h"
 
-// The one figure by which plans are compared. It follows from a plan's predictions and from the context, and not from
-// the sizes of the machine's memories, so plans for other machines and other settings can be compared by it too.
+// The figures by which plans are compared. They follow from a plan's predictions and from the context, and not from the
+// sizes of the machine's memories, so plans for other machines and other settings can be compared by them too.
 namespace moraine {
 
 // Speeds that are within this factor are equal.
@@ -23,8 +25,26 @@ double mean_decode(const PlanInputs& inputs, const Plan& plan);
 // The share of the headroom in RAM that the plan leaves free, or to the page cache.
 double spared_headroom(const Plan& plan);
 
-// mean_decode(), weighed with the time of a long prompt and with all else that a plan may spend memory on. Only its
-// ratios mean anything.
-double overall_speed(const PlanInputs& inputs, const Plan& plan);
+// Only the ratios of these mean anything.
+struct Merit {
+  // mean_decode(), weighed with decode at the full context. A context that is cut short counts against it, as does
+  // taking RAM that the rest of the machine needs.
+  double decode = 0;
+  // That, weighed with the time of a long prompt and with all else that a plan may spend memory on.
+  double overall = 0;
+};
+
+Merit merit_of(const PlanInputs& inputs, const Plan& plan);
+
+// What a search makes the most of: the overall speed, among the plans that decode fast enough. Any other plan scores
+// below all of those, and by its decode alone, so that a search which starts there is led towards them.
+struct Goal {
+  static Goal fastest_decode() { return {INFINITY}; }
+
+  double least_decode = 0;
+
+  bool admits(const Merit& merit) const { return merit.decode >= least_decode; }
+  double score(const Merit& merit) const { return admits(merit) ? merit.overall : 1e-6 * merit.decode; }
+};
 
 }  // namespace moraine

@@ -66,7 +66,7 @@ void keep_fastest(std::vector<Climb>& climbs, size_t count) {
   while (climbs.size() > count) {
     auto slowest = climbs.begin();
     for (auto climb = climbs.begin(); climb != climbs.end(); ++climb) {
-      if (climb->speed() <= kTie * slowest->speed()) slowest = climb;
+      if (climb->score() <= kTie * slowest->score()) slowest = climb;
     }
     climbs.erase(slowest);
   }
@@ -75,7 +75,7 @@ void keep_fastest(std::vector<Climb>& climbs, size_t count) {
 // Climbs from different starts often end at the same plan.
 void drop_repeats(std::vector<Climb>& climbs) {
   std::set<std::pair<double, bool>> seen;
-  std::erase_if(climbs, [&](const Climb& climb) { return !seen.emplace(climb.speed(), climb.lends()).second; });
+  std::erase_if(climbs, [&](const Climb& climb) { return !seen.emplace(climb.score(), climb.lends()).second; });
 }
 
 bool has_faster_card(const Plan& plan) {
@@ -84,20 +84,19 @@ bool has_faster_card(const Plan& plan) {
                              [&](const Machine::Gpu& gpu) { return gpu.bandwidth.value > gpus[0].bandwidth.value; });
 }
 
-Climb search(const PlanInputs& in, std::span<const Layout> layouts) {
+// The best card alone, if it holds everything with the most scratch, so that no other layout needs a look.
+std::optional<Climb> find_ideal(Climb climb) {
+  if (!climb.lean().holds_everything() || has_faster_card(climb.lean())) return std::nullopt;
+  climb.scout();
+  climb.settle();
+  climb.shake();
+  return climb.is_ideal() ? std::optional(std::move(climb)) : std::nullopt;
+}
+
+// Each round gives fewer of the climbs more tries.
+Climb race(std::vector<Climb> climbs, Goal goal) {
   constexpr size_t kScouted = 16, kSettled = 6, kShaken = 2;
-  std::string refusal;
-  std::vector<Climb> climbs = climbs_of(in, layouts.front(), &refusal);
-  if (!climbs.empty() && climbs.front().lean().holds_everything() && !has_faster_card(climbs.front().lean())) {
-    climbs.front().scout();
-    climbs.front().settle();
-    climbs.front().shake();
-    if (climbs.front().is_ideal()) return climbs.front();
-  }
-  for (const Layout& layout : layouts.subspan(1)) {
-    std::ranges::move(climbs_of(in, layout, nullptr), std::back_inserter(climbs));
-  }
-  if (climbs.empty()) throw Error(Fault::kDoesNotFit, refusal);
+  for (Climb& climb : climbs) climb.aim(goal);
   if (climbs.size() > kScouted) std::ranges::for_each(climbs, &Climb::glance);
   keep_fastest(climbs, kScouted);
   std::ranges::for_each(climbs, &Climb::scout);
@@ -111,6 +110,35 @@ Climb search(const PlanInputs& in, std::span<const Layout> layouts) {
   std::ranges::for_each(climbs, &Climb::shake);
   keep_fastest(climbs, 1);
   return climbs.front();
+}
+
+struct Found {
+  Climb best;
+  double fastest_decode;
+  std::optional<Climb> passed_over;
+};
+
+// The best plan overall usually decodes fast enough. If not, there is a last race, which the other winners join.
+Found search(const PlanInputs& in, std::span<const Layout> layouts, std::optional<double> fastest_decode) {
+  std::string refusal;
+  std::vector<Climb> climbs = climbs_of(in, layouts.front(), &refusal);
+  if (const std::optional<Climb> ideal = climbs.empty() ? std::nullopt : find_ideal(climbs.front())) {
+    return {*ideal, fastest_decode.value_or(ideal->merit().decode)};
+  }
+  for (const Layout& layout : layouts.subspan(1)) {
+    std::ranges::move(climbs_of(in, layout, nullptr), std::back_inserter(climbs));
+  }
+  if (climbs.empty()) throw Error(Fault::kDoesNotFit, refusal);
+
+  const Climb best = race(climbs, {});
+  climbs.push_back(best);
+  if (!fastest_decode) {
+    climbs.push_back(race(climbs, Goal::fastest_decode()));
+    fastest_decode = climbs.back().merit().decode;
+  }
+  const Goal goal{kDecodeKept * *fastest_decode};
+  if (goal.admits(best.merit())) return {best, *fastest_decode};
+  return {race(std::move(climbs), goal), *fastest_decode, best};
 }
 
 }  // namespace
@@ -133,15 +161,18 @@ BlockFormat format_for(const ModelShape& shape, const Config& config) {
 }
 
 Plan place(const ModelOutline& model, const Machine& machine, const Config& config,
-           const Plan::Speculation& speculation) {
+           const Plan::Speculation& speculation, std::optional<double> fastest_decode) {
   const PlanInputs in{model, machine, config};
   const std::vector<Layout> layouts = checked_layouts(in, speculation);
-  const Climb best = search(in, layouts);
+  const auto [best, fastest, passed_over] = search(in, layouts, fastest_decode);
   Plan plan = best.plan();
   plan.imitates_gpu = false;
   predict(model, machine, plan);
   plan.predicted.mean_decode = mean_decode(in, plan);
-  plan.predicted.overall = best.speed();
+  plan.predicted.overall = best.merit().overall;
+  plan.predicted.fastest_decode = fastest;
+  plan.predicted.decode_kept = best.merit().decode / fastest;
+  if (passed_over && plan.has_gpu()) plan.passed_over = passed_over->plan().gpus.front();
   return plan;
 }
 

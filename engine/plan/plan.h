@@ -79,8 +79,11 @@ struct Plan {
     int long_prompt = 0;
     double first_token_seconds = 0;  // after a new prompt of `long_prompt` tokens
     PromptCost prompt_cost;
-    double mean_decode = 0;  // over the context that a user will reach
-    double overall = 0;      // what the search makes the most of. See overall_speed.h for both
+    // See overall_speed.h for these.
+    double mean_decode = 0;     // over the context that a user will reach
+    double overall = 0;         // what the search makes the most of
+    double fastest_decode = 0;  // the highest Merit::decode of any plan for this machine
+    double decode_kept = 1;     // this plan's share of that
   };
 
   struct Speculation {
@@ -121,6 +124,8 @@ struct Plan {
   // they stand for: many times as fast, and with no cost of launching or of waiting.
   bool imitates_gpu = false;
   Speeds predicted;
+  // The primary GPU in the plan that was best overall, if that was passed over for its decode.
+  std::optional<Budget> passed_over;
   std::vector<std::string> warnings;  // what the user may not expect
   std::vector<std::string> notes;
 

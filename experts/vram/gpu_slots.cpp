@@ -11,7 +11,17 @@ std::vector<int> share_slots(std::span<const ExpertLayer> layers, uint64_t budge
   std::vector<int> added(layers.size());
   std::vector<uint64_t> sizes(layers.size());
   std::ranges::transform(layers, sizes.begin(), &ExpertLayer::expert_bytes);
-  for (int level = 0; level < Routes::kMaxExperts; ++level) {
+  // The planner asks thousands of times, so the rounds in which every layer gets a slot are taken at once.
+  int level = 0;
+  if (held.empty() && !layers.empty()) {
+    const uint64_t round = std::reduce(sizes.begin(), sizes.end());
+    uint64_t rounds = budget / round;
+    for (const ExpertLayer& layer : layers) rounds = std::min<uint64_t>(rounds, layer.shape.count);
+    level = static_cast<int>(rounds);
+    std::ranges::fill(added, level);
+    budget -= rounds * round;
+  }
+  for (; level < Routes::kMaxExperts; ++level) {
     bool open = false;
     for (size_t l = 0; l < layers.size(); ++l) {
       const int count = added[l] + (held.empty() ? 0 : held[l]);

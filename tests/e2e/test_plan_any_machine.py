@@ -84,6 +84,33 @@ def test_a_stated_context_takes_ram_from_the_experts_and_says_what_that_costs(pl
     assert f"at {short['predicted']['decode_tps']:.0f} tok/s" in note
 
 
+def test_prompts_that_would_cost_too_much_decode_are_offered_with_their_setting(plan, hollow, described):
+    host = '[host]\nmemory = "1000GiB"\ncores = 16\nbandwidth = "80GB/s"\n'
+    case = hollow(V3_Q8_0), described(f'{host}[[gpu]]\nmemory = "6GiB"')
+    automatic = plan(*case)
+    (note,) = [note for note in automatic["notes"] if "made for decode" in note]
+    own, other = automatic["predicted"], plan(*case, re.search(r"--set (\S+),", note)[1])["predicted"]
+    assert other["first_token"]["seconds"] < own["first_token"]["seconds"] / 2
+    assert f"decode is {100 * (1 - other['mean_decode_tps'] / own['mean_decode_tps']):.0f}% slower" in note
+
+
+def test_notes_say_what_would_help_a_small_machine(plan, hollow, described):
+    machine = described('[host]\nmemory = "8GiB"\n[[gpu]]\nmemory = "20GiB"')
+    model = hollow(("qwen2.5-32b",))
+    usual = plan(model, machine)
+    notes = " ".join(usual["notes"])
+    assert "put kv.dir on a disk with room" in notes and "kv.type=q8_0" in notes
+    smaller = plan(model, machine, "kv.type=q8_0")
+    assert smaller["context"] > usual["context"] and not any("q8_0" in note for note in smaller["notes"])
+
+
+def test_a_note_says_why_requests_would_wait(plan, hollow, machine):
+    case = hollow(("deepseek-v4-flash",)), machine(256 * GIB, [8 * GIB])
+    automatic = plan(*case)
+    assert any(f"it runs {automatic['parallel']} sequence" in note for note in automatic["notes"])
+    assert not any("at once" in note for note in plan(*case, "server.parallel=1")["notes"])
+
+
 def test_a_cache_of_experts_in_ram_leaves_the_headroom_to_the_page_cache(plan, hollow, machine):
     case = hollow(QWEN3_235B), machine(104 * GIB, [24 * GIB])
     automatic = plan(*case)

@@ -79,29 +79,33 @@ TEST_P(Search, NoHandSetSizeIsFasterThanAuto) {
   EXPECT_GT(compared, 4 * kPart);
 }
 
-// Of a long prompt, and a reply of a thousand tokens.
-double turn_seconds(const Plan& plan) { return plan.predicted.first_token_seconds + 1000 / plan.predicted.mean_decode; }
+// The overall speed is compared to three digits, which is as many as a plan shows.
+void expect_no_slower_with_more_memory(Case& c, const Plan& first) {
+  Plan before = first;
+  const auto grow = [&](uint64_t& bytes) { bytes += c.dice.between(1e7, 1e7 + static_cast<double>(bytes)); };
+  for (const std::string_view memory : {"RAM", "VRAM", "disk"}) {
+    if (memory == "RAM") grow(c.machine.host.memory);
+    if (memory == "VRAM" && !c.machine.gpus.empty()) grow(c.machine.gpus.back().memory);
+    if (memory == "disk") grow(c.machine.disk.free);
+    const std::optional<Plan> after = c.plan_if_it_fits();
+    ASSERT_TRUE(after.has_value()) << "with more " << memory;
+    SCOPED_TRACE(fmt::format("with more {}{}\nthan{}", memory, summary(*after), summary(before)));
+    EXPECT_GE(after->predicted.overall, 0.999 * before.predicted.overall);
+    EXPECT_GE(after->predicted.mean_decode, 0.96 * before.predicted.mean_decode);
+    before = *after;
+  }
+}
 
-// To three digits, which is as many as a plan shows.
 TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
-  for_each_automatic_plan(GetParam(), kPart, [](Case& c, const Plan& first) {
-    Plan before = first;
-    const auto grow = [&](uint64_t& bytes) { bytes += c.dice.between(1e7, 1e7 + static_cast<double>(bytes)); };
-    for (const std::string_view memory : {"RAM", "VRAM", "disk"}) {
-      if (memory == "RAM") grow(c.machine.host.memory);
-      if (memory == "VRAM" && !c.machine.gpus.empty()) grow(c.machine.gpus.back().memory);
-      if (memory == "disk") grow(c.machine.disk.free);
-      const std::optional<Plan> after = c.plan_if_it_fits();
-      ASSERT_TRUE(after.has_value()) << "with more " << memory;
-      SCOPED_TRACE(fmt::format("with more {}{}\nthan{}", memory, summary(*after), summary(before)));
-      EXPECT_GE(after->predicted.overall, 0.999 * before.predicted.overall);
-      // The weights of that figure are judgement, so a clear loss of decode must also be paid for in plain seconds.
-      if (after->predicted.mean_decode < 0.96 * before.predicted.mean_decode) {
-        EXPECT_LT(turn_seconds(*after), turn_seconds(before));
-      }
-      before = *after;
-    }
-  });
+  for_each_automatic_plan(GetParam(), kPart, expect_no_slower_with_more_memory);
+}
+
+// Their best plans have a split far from the even one, a fast card in the lead that is not the fastest, passes where
+// the leanest plan has no use for them, and buffers for prompts that would cost too much decode.
+TEST(HardSearches, AreNoSlowerWithMoreMemory) {
+  for (const uint32_t seed : {650, 3699, 5859, 6987, 6819}) {
+    for_each_automatic_plan(seed, 1, expect_no_slower_with_more_memory);
+  }
 }
 
 TEST(AutomaticKv, DoesNotGoToDiskWhileRamIsIdle) {
