@@ -50,8 +50,8 @@ std::string ChoicesWriter::write(const Replies& replies, const chat::Update& upd
   return {};
 }
 
-void ChoicesWriter::report(const PromptProgress& prompt) {
-  Json event = envelope(names_.chunk);
+void ChoicesWriter::report(const Replies& replies, const PromptProgress& prompt) {
+  Json event = chunk(choice(0, describe_update(replies[0], {}), nullptr, nullptr));
   event["prompt_progress"] = describe_progress(prompt);
   send(event);
 }

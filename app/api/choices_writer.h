@@ -25,7 +25,7 @@ class ChoicesWriter : public ReplyWriter {
   std::string write(const chat::Replies& replies, const chat::Update& update) final;
   std::string heartbeat() final { return ": working\n\n"; }
   bool reports_progress() const final { return reports_progress_; }
-  void report(const PromptProgress& prompt) final;
+  void report(const chat::Replies& replies, const PromptProgress& prompt) final;
   std::string end(const chat::Replies& replies) final;
   std::string fail(const Failure& failure) final;
   void note(const chat::Replies& replies, const chat::Update& update) final;

@@ -106,7 +106,7 @@ class Stream {
     const Generations& generations = replies.generations();
     speller_.text(writer_.begin(replies));
     while (!replies.done()) {
-      if (Clock::now() >= next_report_) report_progress(generations);
+      if (Clock::now() >= next_report_) report_progress(replies);
       send(speller_.take());
       // Tokens that the parser holds back are silence too.
       if (Clock::now() >= next_beat_) {
@@ -129,9 +129,9 @@ class Stream {
     speller_.text(writer_.end(replies));
   }
 
-  void report_progress(const Generations& generations) {
+  void report_progress(const chat::Replies& replies) {
     constexpr std::chrono::milliseconds kBetweenReports{250};
-    if (const std::optional<PromptProgress> prompt = generations.progress()) writer_.report(*prompt);
+    if (const std::optional<PromptProgress> prompt = replies.generations().progress()) writer_.report(replies, *prompt);
     next_report_ = Clock::now() + kBetweenReports;
   }
 
@@ -278,7 +278,7 @@ Json describe_progress(const PromptProgress& prompt) {
   return {{"total", prompt.cached + prompt.tokens},
           {"cache", prompt.cached},
           {"processed", prompt.cached + static_cast<int>(prompt.done)},
-          {"time_ms", static_cast<int64_t>(1000 * prompt.seconds)},
+          {"time_ms", static_cast<int64_t>(1000 * prompt.seconds_done)},
           {"time_left_ms", static_cast<int64_t>(1000 * prompt.seconds_left)}};
 }
 

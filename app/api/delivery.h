@@ -32,7 +32,7 @@ class ReplyWriter {
   virtual std::string heartbeat() = 0;
   // For a client that asked to hear how far its prompt has come.
   virtual bool reports_progress() const { return false; }
-  virtual void report(const PromptProgress& /*prompt*/) {}
+  virtual void report(const chat::Replies& /*replies*/, const PromptProgress& /*prompt*/) {}
   virtual std::string end(const chat::Replies& replies) = 0;
   // Called in place of end(), if the reply fails after its headers were sent.
   virtual std::string fail(const Failure& failure) = 0;

@@ -120,8 +120,10 @@ class ResultsWriter final : public ReplyWriter {
   std::string heartbeat() override { return ": working\n\n"; }
 
   bool reports_progress() const override { return reports_progress_; }
-  void report(const PromptProgress& prompt) override {
-    send({{"content", ""}, {"tokens", Json::array()}, {"stop", false}, {"prompt_progress", describe_progress(prompt)}});
+  void report(const Replies& replies, const PromptProgress& prompt) override {
+    Json partial = progress(replies[0], 0, "", false);
+    partial["prompt_progress"] = describe_progress(prompt);
+    send(partial);
   }
 
   std::string end(const Replies& /*replies*/) override { return {}; }

@@ -9,6 +9,7 @@
 #include "app/cli/process.h"
 #include "app/cli/reply_printer.h"
 #include "core/ascii.h"
+#include "core/clock.h"
 #include "core/progress.h"
 #include "engine/schedule/prompt_progress.h"
 
@@ -72,6 +73,7 @@ struct ChunkReader {
   ReplyPrinter printer;
   Finish finish{.reason = FinishReason::kCancelled};  // until a chunk gives a reason
   std::optional<ProgressDisplay> display;
+  Clock::time_point began = Clock::now();
 
   void read(const std::string& data) {
     if (data == "[DONE]") return;
@@ -93,9 +95,13 @@ struct ChunkReader {
     const double tokens = std::max(number("/total") - number("/cache"), 1.0);
     const PromptProgress prompt{.tokens = static_cast<int>(tokens),
                                 .done = std::clamp(number("/processed") - number("/cache"), 0.0, tokens),
-                                .seconds = number("/time_ms") / 1000,
-                                .seconds_left = number("/time_left_ms") / 1000};
-    if (!display) display.emplace();
+                                .seconds = seconds_since(began),
+                                .seconds_left = number("/time_left_ms") / 1000,
+                                .seconds_done = std::max(number("/time_ms"), 1.0) / 1000};
+    if (!display) {
+      display.emplace();
+      if (prompt.is_long()) display->show_at_once();
+    }
     display->show(prompt.seconds, prompt);
   }
 

@@ -9,12 +9,11 @@ namespace moraine {
 namespace {
 
 constexpr int kLeastTokens = 64;  // of a prompt that is followed
-constexpr double kLongWait = 10;  // seconds: such a prompt is shown before its first step has ended
 
 std::string pace_of(const PromptProgress& prompt) {
   const std::string left = format_time_left(prompt.seconds_left);
   if (prompt.done == 0) return fmt::format("about {} left", left);
-  const double speed = prompt.done / prompt.seconds;
+  const double speed = prompt.done / prompt.seconds_done;
   return fmt::format("{:.{}f} tok/s, {} left", speed, speed < 10 ? 1 : 0, left);
 }
 
@@ -83,6 +82,7 @@ PromptProgress PrefillMeter::progress_of(const Prompt& prompt, double now) const
           .done = prompt.done,
           .seconds = now - prompt.began,
           .seconds_left = std::max(in_step - (now - prompt.advanced), 0.0) + scale * cost_.seconds(end, chunk.length),
+          .seconds_done = prompt.advanced - prompt.began,
           .cached = std::max(chunk.length - tokens, 0),
           .client = chunk.client};
 }
@@ -101,7 +101,7 @@ void PrefillMeter::show() {
   const PromptProgress& oldest = all.front();
   if (!display_) {
     display_.emplace();
-    if (oldest.seconds_left > kLongWait) display_->show_at_once();
+    if (oldest.is_long()) display_->show_at_once();
   }
   display_->show(oldest.seconds, oldest);
 }

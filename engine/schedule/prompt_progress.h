@@ -20,9 +20,12 @@ struct PromptProgress {
   double done = 0;     // in a pass, the tokens of which that much work would have been done
   double seconds = 0;  // since its first step
   double seconds_left = 0;
-  int cached = 0;       // the tokens before those
-  uint64_t client = 0;  // of its request
+  double seconds_done = 0;  // until `done` last grew
+  int cached = 0;           // the tokens before those
+  uint64_t client = 0;      // of its request
 
+  // Such a prompt is shown before its first step has ended.
+  bool is_long() const { return seconds_left > 10; }
   // Such as "prompt: 25% of 32768 tokens, 310 tok/s, 1:20 left".
   std::string sentence() const;
   std::string bar(size_t columns) const;

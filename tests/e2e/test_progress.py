@@ -28,6 +28,7 @@ def reports_of(response):
     for line in response:
         event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
         if "prompt_progress" in event:
+            assert (event["choices"][0]["text"] if "choices" in event else event["content"]) == ""
             yield event["prompt_progress"]
 
 

@@ -19,6 +19,11 @@ TEST(PrefillMeter, ScalesThePlansCostByTheTimeReallyTaken) {
   EXPECT_NEAR(meter.prompts().at(0).seconds_left, 3 * cost.seconds(2000, 5000), 1e-9);
   EXPECT_EQ(meter.prompts().at(0).sentence(), "prompt: 25% of 4000 tokens, 133 tok/s, 0:41 left");
 
+  // The speed is of the steps that have ended, so it does not sag during the next.
+  now += 5;
+  EXPECT_EQ(meter.prompts().at(0).sentence(), "prompt: 25% of 4000 tokens, 133 tok/s, 0:41 left");
+  now -= 5;
+
   // A pass reports its share, slice by slice.
   meter.begin_step({{&owner, 2000, 3000, 5000}});
   now += 1.5 * cost.seconds(2000, 5000);
