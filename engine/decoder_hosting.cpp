@@ -29,7 +29,7 @@ EngineInfo DecoderHosting::describe() const {
           .sampling = sampling_};
 }
 
-Fit DecoderHosting::fit(const Machine& machine) const { return fit_of(make_plan(outline_, machine, config_)); }
+Fit DecoderHosting::fit(const Machine& machine) const { return fit_of(make_bare_plan(outline_, machine, config_)); }
 
 Footprint DecoderHosting::load(Devices& devices, EngineInfo& info) {
   devices_ = &devices;

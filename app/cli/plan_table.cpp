@@ -112,7 +112,7 @@ std::string describe_layers(const Plan& plan) {
   return text;
 }
 
-std::string describe_experts(const ModelOutline& model, const Plan& plan) {
+std::string describe_experts(const ModelOutline& model, const Plan& plan, const Config& config) {
   const auto percent = [&](uint64_t bytes) {
     const double share = 100.0 * static_cast<double>(bytes) / static_cast<double>(model.expert_bytes());
     if (share < 1) return std::string("under 1%");
@@ -127,7 +127,8 @@ std::string describe_experts(const ModelOutline& model, const Plan& plan) {
   add(model.expert_bytes() - in_vram - plan.experts_on_disk,
       fmt::format("are in RAM ({})", name(plan.host_mode().value_or(HostMode::kPinned))));
   add(plan.experts_on_disk, fmt::format("({}) are read from the model file", format_bytes(plan.experts_on_disk)));
-  return text;
+  const auto has_lent = [&](int place) { return shown_budget(plan, place, config).experts < plan.gpus[place].experts; };
+  return std::ranges::any_of(plan.gpus_in_use(), has_lent) ? text + "; the table is for a full context" : text;
 }
 
 std::string describe_table(const HostTable& table, const Plan& plan) {
@@ -181,7 +182,7 @@ std::string plan_table(const ModelFile& file, const PlanInputs& inputs, const Pl
   const ClientRoom clients = client_room(plan);
   line("Requests", fmt::format("share {} of the scratch in RAM, on up to {} connections",
                                format_bytes(clients.request_bytes), clients.connections));
-  if (!model.layers.empty()) line("Experts", describe_experts(model, plan));
+  if (!model.layers.empty()) line("Experts", describe_experts(model, plan, config));
   if (model.shape.table.bytes() > 0) line("Table", describe_table(model.shape.table, plan));
   line("Speed", "decode at " + describe_decode(plan.predicted) +
                     (plan.choice.kind != DeviceKind::kCuda ? "" : "; the GPU's own part is an estimate"));

@@ -167,7 +167,7 @@ void Climb::try_cuts(int most_steps) {
     point_ = std::move(point);
     return true;
   };
-  for (int steps = most_steps; steps > 0; --steps) {
+  for (int steps = most_steps; steps > 0; steps = steps * 3 / 4) {
     while (std::ranges::any_of(list_recuts(point_.cuts, steps), improves)) continue;
   }
 }

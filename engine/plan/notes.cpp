@@ -32,7 +32,7 @@ class Annotator {
         warn("GPU {} is not used: {}", gpus[i].ordinal, gpus[i].fault);
       } else if (i >= plan_.partitions.size() && plan_.gpus[i].experts == 0) {
         note("{} is not used: {}", plan_.choice.label(static_cast<int>(i)),
-             plan_.holds_everything() ? "the others hold everything" : "the plan is faster without it");
+             plan_.holds_everything() ? "the others hold everything" : "most texts are faster without it");
       }
     }
     if (plan_.choice.kind == DeviceKind::kCuda && !machine_.host.is_unified &&
@@ -40,7 +40,8 @@ class Annotator {
       warn("gpu.memory allows {}, but the GPU has only {} free", format_bytes(config_.gpu.memory.bytes),
            format_bytes(plan_.gpus.front().capacity));
     }
-    if (plan_.choice.kind == DeviceKind::kEmulated && plan_.gpus.front().used() > plan_.host.left()) {
+    if (plan_.choice.kind == DeviceKind::kEmulated &&
+        plan_.gpus.front().used() > plan_.host.left() + plan_.spare_for_requests) {
       warn("an emulated device's memory is RAM too, and its {} do not fit beside the rest: lower gpu.memory",
            format_bytes(plan_.gpus.front().used()));
     }
@@ -85,29 +86,39 @@ class Annotator {
     }
     const int64_t primary = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens();
     if (plan_.kv.borrowed_blocks > 0) {
-      note("beyond {} tokens, KV takes VRAM from the expert cache, up to {} tokens, and gives it back afterwards",
-           int64_t{plan_.kv.own_device_blocks()} * plan_.format.tokens(), primary);
+      note(
+          "beyond {} tokens, KV takes VRAM from the expert cache, up to {} tokens in all, and gives it back afterwards",
+          int64_t{plan_.kv.own_device_blocks()} * plan_.format.tokens(), primary);
     }
     if (context <= primary) return;
     const int64_t in_memory = (int64_t{plan_.kv.device_blocks()} + plan_.kv.host_blocks) * plan_.format.tokens();
     const std::string where = in_memory == primary   ? "disk"
                               : in_memory >= context ? "RAM"
                                                      : fmt::format("RAM, and beyond {} to disk", in_memory);
-    const std::string before = format_speed(predict_decode_at(model_, machine_, plan_, primary));
-    const std::string after = format_speed(predict_decode_at(model_, machine_, plan_, context));
+    const std::string before = format_speed(decode_at(plan_, primary));
+    const std::string after = format_speed(decode_at(plan_, context));
     const std::string change = before == after ? fmt::format("stays at {} tok/s up to", after)
                                                : fmt::format("slows from {} tok/s there to {} at", before, after);
     note("a sequence beyond {} tokens spills its KV to {}; decode then {} {} tokens", primary, where, change, context);
-    if (primary < likely_context(model_, config_) && may_shrink_kv()) {
-      note("with --set kv.type=q8_0, KV takes about half the memory, at some cost in accuracy");
-    }
+  }
+
+  void kv_type() {
+    const int depth = std::min(likely_context(model_, config_), plan_.kv.context);
+    if (config_.kv.type == "q8_0" || int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() >= depth) return;
+    const std::optional<Plan> plan = plan_with({"kv.type=q8_0"});
+    if (!plan || plan->kv.context < depth) return;
+    const double own = decode_at(plan_, depth), other = decode_at(*plan, depth);
+    if (other < kWorthTelling * own) return;
+    note("with --set kv.type=q8_0, at some cost in accuracy, decode at {} tokens is {} tok/s instead of {}", depth,
+         format_speed(other), format_speed(own));
   }
 
   void sequences() {
     if (config_.server.parallel || plan_.kv.slots >= kDefaultParallel) return;
-    note(
-        "it runs {} at once, as more would take memory from the model, so other requests wait: server.parallel sets it",
-        format_count(plan_.kv.slots, "sequence"));
+    const std::string setting = fmt::format("server.parallel={}", kDefaultParallel);
+    const std::optional<Plan> plan = plan_with({setting});
+    note("it runs {} at once, and further requests wait: with --set {}, {}", format_count(plan_.kv.slots, "sequence"),
+         setting, plan ? describe_losses(*plan) : "it does not fit");
   }
 
   // Weights that are held to the sizes of the plan that was passed over leave scratch the room that it had there.
@@ -118,15 +129,11 @@ class Annotator {
     const std::string setting = fmt::format("{}={}MiB", is_dense ? "gpu.dense" : "experts.vram",
                                             ceil_div(is_dense ? other.dense : other.experts, kMiB));
     const std::optional<Plan> plan = plan_with({setting});
-    const Plan::Speeds& own = plan_.predicted;
-    if (!plan || plan->kv.context < plan_.kv.context ||
-        kWorthTelling * plan->predicted.first_token_seconds > own.first_token_seconds)
-      return;
-    note(
-        "the plan is made for decode: with --set {}, a prompt of {} tokens takes {} instead of {}, and decode is "
-        "{:.0f}% slower",
-        setting, own.long_prompt, format_wait(plan->predicted.first_token_seconds),
-        format_wait(own.first_token_seconds), 100 * (1 - plan->predicted.mean_decode / own.mean_decode));
+    if (!plan || plan->kv.context < plan_.kv.context || least_decode_share(*plan) < 0.5) return;
+    const double gain = plan_.predicted.first_token_seconds / plan->predicted.first_token_seconds;
+    if (gain < kWorthTelling) return;
+    note("the plan is made for decode: with --set {}, a prompt of {} tokens is read {:.1f} times as fast, but {}",
+         setting, plan_.predicted.long_prompt, gain, describe_losses(*plan));
   }
 
   // A slower card that has few layers or none, for the sake of shorter texts, could keep a long one's KV out of RAM.
@@ -134,7 +141,7 @@ class Annotator {
     const int context = plan_.kv.context;
     const bool spills = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() < context;
     if (!spills || config_.gpu.layers || plan_.gpus.size() < 2) return;
-    const double own = predict_decode_at(model_, machine_, plan_, context);
+    const double own = decode_at(plan_, context);
     double best = kWorthTelling * own;
     std::string advice;
     int tries = 4;  // Each is a whole search.
@@ -143,12 +150,13 @@ class Annotator {
       if (tries-- == 0) break;
       const std::vector<std::string> settings = settings_for(layout.skeleton);
       const std::optional<Plan> split = plan_with(settings);
-      const double deep = split ? predict_decode_at(model_, machine_, *split, context) : 0;
+      const double deep = split ? decode_at(*split, context) : 0;
       if (!split || deep <= best) continue;
       best = deep;
-      advice = fmt::format("with --set '{}', decode is {} tok/s at {} tokens instead of {}, and {} near the start",
-                           fmt::join(settings, "' --set '"), format_speed(deep), context, format_speed(own),
-                           format_speed(split->predicted.decode));
+      advice = fmt::format(
+          "with --set '{}', decode is {} tok/s at {} tokens instead of {}, and {} near the start instead of {}",
+          fmt::join(settings, "' --set '"), format_speed(deep), context, format_speed(own),
+          format_speed(split->predicted.decode), format_speed(plan_.predicted.decode));
     }
     if (!advice.empty()) warn("the longest texts would be faster with another split: {}", advice);
   }
@@ -252,14 +260,24 @@ class Annotator {
     }
   }
 
-  bool may_shrink_kv() const {
-    const Config smaller = with_settings(config_, {"kv.type=q8_0"});
-    try {
-      return 1.5 * static_cast<double>(format_for(model_.shape, smaller).bytes()) <
-             static_cast<double>(plan_.format.bytes());
-    } catch (const Error&) {
-      return false;  // The model's heads do not suit the type.
+  double decode_at(const Plan& plan, int64_t depth) const { return predict_decode_at(model_, machine_, plan, depth); }
+
+  // Of this plan's speed, at the depth where the other has the least.
+  double least_decode_share(const Plan& other) const {
+    double share = other.predicted.decode / plan_.predicted.decode;
+    for (const Plan::Speeds::AtDepth& depth : plan_.predicted.depths) {
+      if (depth.tokens <= other.kv.context) share = std::min(share, decode_at(other, depth.tokens) / depth.decode);
     }
+    return share;
+  }
+
+  std::string describe_losses(const Plan& other) const {
+    const double lost = 100 * (1 - least_decode_share(other));
+    std::string text = lost < 1 ? "decode loses under 1%" : fmt::format("decode is up to {:.0f}% slower", lost);
+    if (other.kv.context < plan_.kv.context)
+      return text + fmt::format(", and the context is {} tokens", other.kv.context);
+    const double waited = other.predicted.first_token_seconds / plan_.predicted.first_token_seconds;
+    return waited < kWorthNoting ? text : text + fmt::format(", and a long prompt takes {:.1f} times as long", waited);
   }
 
   double decode_with(const std::string& setting) const {
@@ -310,6 +328,7 @@ void add_notes(Plan& plan, const ModelOutline& model, const Machine& machine, co
   annotator.other_split();
   annotator.crowding();
   annotator.short_texts();
+  annotator.kv_type();
   annotator.long_prompts();
   annotator.sequences();
   annotator.headroom();

@@ -13,8 +13,8 @@ constexpr int kLikelyContext = 32768;  // where none is stated
 // a prompt at most in proportion to its size, so kPromptWeight is also the most that the best plan spends on scratch.
 constexpr double kPromptWeight = 0.05, kSequencesWeight = 0.007, kStoredWeight = 0.002;
 constexpr double kContextWeight = 0.01;
-// Of decode at the full context.
-constexpr double kStatedDepthWeight = 0.05, kTrainedDepthWeight = 0.02;
+// Of decode at the likely context, and at the full one. A mean of speeds hardly shows a cliff at its last depth.
+constexpr double kLikelyDepthWeight = 0.03, kFullDepthWeight = 0.02;
 // So each halving of the RAM that is left to the rest of the machine must earn a tenth.
 constexpr double kHeadroomWeight = 0.15, kLeastSpared = 1e-3;
 
@@ -95,15 +95,17 @@ double mean_decode(const PlanInputs& in, const Plan& plan) {
 }
 
 double spared_headroom(const Plan& plan) {
-  const uint64_t reclaimable = plan.host.left() + (plan.host_mode() == HostMode::kMmap ? plan.host.experts : 0);
+  const uint64_t reclaimable =
+      plan.host.left() + plan.spare_for_requests + (plan.host_mode() == HostMode::kMmap ? plan.host.experts : 0);
   return std::min(1.0, static_cast<double>(reclaimable) / static_cast<double>(headroom(plan.host.capacity)));
 }
 
 Merit merit_of(const PlanInputs& in, const Plan& plan) {
   const int context = planned_context(in.model, in.config);
   const double mean = mean_decode(in, plan);
-  const double depth_weight = in.config.model.context ? kStatedDepthWeight : kTrainedDepthWeight;
-  const double decode = mean * std::pow(predict_decode_at(in.model, in.machine, plan, context) / mean, depth_weight) *
+  const auto at = [&](int depth) { return predict_decode_at(in.model, in.machine, plan, depth) / mean; };
+  const double decode = mean * std::pow(at(likely_context(in.model, in.config)), kLikelyDepthWeight) *
+                        std::pow(at(context), kFullDepthWeight) *
                         std::pow(1.0 * plan.kv.context / context, kContextWeight) *
                         std::pow(std::max(spared_headroom(plan), kLeastSpared), kHeadroomWeight);
   return {decode, decode * std::pow(mean * first_token_seconds(in, plan, context), -kPromptWeight) *

@@ -27,7 +27,7 @@ double spared_headroom(const Plan& plan);
 
 // Only the ratios of these mean anything.
 struct Merit {
-  // mean_decode(), weighed with decode at the full context. A context that is cut short counts against it, as does
+  // mean_decode(), weighed with decode at the deepest. A context that is cut short counts against it, as does
   // taking RAM that the rest of the machine needs.
   double decode = 0;
   // That, weighed with the time of a long prompt and with all else that a plan may spend memory on.

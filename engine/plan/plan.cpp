@@ -144,8 +144,13 @@ void Plan::check_invariants(const ModelOutline& model) const {
 }
 
 Plan make_plan(const ModelOutline& model, const Machine& machine, const Config& config) {
-  Plan plan = with_best_drafter(model, machine, config, plain_plan(model, machine, config));
+  Plan plan = make_bare_plan(model, machine, config);
   add_notes(plan, model, machine, config);
+  return plan;
+}
+
+Plan make_bare_plan(const ModelOutline& model, const Machine& machine, const Config& config) {
+  Plan plan = with_best_drafter(model, machine, config, plain_plan(model, machine, config));
   give_spare_ram_to_requests(plan);
   plan.check_invariants(model);
   return plan;

@@ -175,6 +175,8 @@ class DoesNotFit : public Error {
 // A pure function of headers, machine and settings. An explicit size is obeyed or refused. Throws DoesNotFit, or
 // Fault::kBadInput for settings that no machine could follow.
 Plan make_plan(const ModelOutline& model, const Machine& machine, const Config& config);
+// The same without most of its notes, which take as long again, since they try other settings.
+Plan make_bare_plan(const ModelOutline& model, const Machine& machine, const Config& config);
 
 // The plan in a few lines, for the log.
 std::vector<std::string> describe(const Plan& plan);

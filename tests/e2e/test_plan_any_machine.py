@@ -90,8 +90,10 @@ def test_prompts_that_would_cost_too_much_decode_are_offered_with_their_setting(
     automatic = plan(*case)
     (note,) = [note for note in automatic["notes"] if "made for decode" in note]
     own, other = automatic["predicted"], plan(*case, re.search(r"--set (\S+),", note)[1])["predicted"]
-    assert other["first_token"]["seconds"] < own["first_token"]["seconds"] / 2
-    assert f"decode is {100 * (1 - other['mean_decode_tps'] / own['mean_decode_tps']):.0f}% slower" in note
+    gain = own["first_token"]["seconds"] / other["first_token"]["seconds"]
+    assert gain > 2 and f"{gain:.1f} times as fast" in note
+    stated = int(re.search(r"up to (\d+)% slower", note)[1])
+    assert 4 <= 100 * (1 - other["mean_decode_tps"] / own["mean_decode_tps"]) < stated + 1
 
 
 def test_notes_say_what_would_help_a_small_machine(plan, hollow, described):
@@ -102,6 +104,16 @@ def test_notes_say_what_would_help_a_small_machine(plan, hollow, described):
     assert "put kv.dir on a disk with room" in notes and "kv.type=q8_0" in notes
     smaller = plan(model, machine, "kv.type=q8_0")
     assert smaller["context"] > usual["context"] and not any("q8_0" in note for note in smaller["notes"])
+
+
+def test_more_ram_does_not_send_a_likely_text_to_disk(plan, hollow, described):
+    def deep_decode(ram):
+        host = f'[host]\nmemory = "{ram}GiB"\ncores = 16\nbandwidth = "80GB/s"\n[disk]\nfree = "1TiB"\n'
+        found = plan(hollow(QWEN3_30B), described(f'{host}[[gpu]]\nname = "RTX 4060"\nmemory = "8GiB"'))
+        return next(at["decode_tps"] for at in found["predicted"]["depths"] if at["tokens"] == 32768)
+
+    least = deep_decode(13)
+    assert all(deep_decode(ram) >= least for ram in (13.5, 14, 15))
 
 
 def test_a_note_says_why_requests_would_wait(plan, hollow, machine):

@@ -22,7 +22,7 @@ class Crowd {
   Fitter fitter_for(const ModelOutline& model, std::optional<int> kv_tokens) {
     return [this, &model, kv_tokens](const Footprint& taken) -> std::optional<Fit> {
       try {
-        return fit_of(make_plan(model, in_company(main.machine, {taken, kv_tokens}), main.config));
+        return fit_of(make_bare_plan(model, in_company(main.machine, {taken, kv_tokens}), main.config));
       } catch (const DoesNotFit&) {
         return std::nullopt;
       }

@@ -121,6 +121,19 @@ TEST(RandomPlans, HoldEverythingWithinEveryCapacityAndObeyTheSettings) {
   });
 }
 
+TEST(RandomPlans, AreTheSameWithTheirNotes) {
+  size_t notes = 0;
+  for (uint32_t seed = 0; seed < 300 / kSeedDivisor; ++seed) {
+    const Case c(seed);
+    const std::optional<Plan> bare = c.plan_if_it_fits();
+    if (!bare) continue;
+    const Plan noted = make_plan(c.model.outline, c.machine, c.config);
+    EXPECT_EQ(describe(noted), describe(*bare)) << c.label;
+    notes += noted.notes.size() - bare->notes.size();
+  }
+  EXPECT_GT(notes, 0);
+}
+
 TEST(RandomPlans, GiveRequestsWhatAFullContextNeedsAndMoreIfItIsSpare) {
   for_each_plan([](const Case& c, const Plan& plan) {
     const ClientRoom room = client_room(plan);

@@ -169,7 +169,7 @@ struct Case {
   }
 
   Plan plan(const Settings& changes = {}) const {
-    return make_plan(model.outline, machine, with_settings(config, changes));
+    return make_bare_plan(model.outline, machine, with_settings(config, changes));
   }
   std::optional<Plan> plan_if_it_fits(const Settings& changes = {}) const {
     try {

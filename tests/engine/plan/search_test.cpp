@@ -102,10 +102,11 @@ TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
 
 // Their best plans have a split far from the even one, a fast card in the lead that is not the fastest, passes where
 // the leanest plan has no use for them, and buffers for prompts that would cost too much decode.
-TEST(HardSearches, AreNoSlowerWithMoreMemory) {
-  for (const uint32_t seed : {650, 3699, 5859, 6987, 6819}) {
-    for_each_automatic_plan(seed, 1, expect_no_slower_with_more_memory);
-  }
+class HardSearch : public testing::TestWithParam<uint32_t> {};
+INSTANTIATE_TEST_SUITE_P(Seeds, HardSearch, testing::Values(650, 3699, 5859, 6987, 6819));
+
+TEST_P(HardSearch, IsNoSlowerWithMoreMemory) {
+  for_each_automatic_plan(GetParam(), 1, expect_no_slower_with_more_memory);
 }
 
 TEST(AutomaticKv, DoesNotGoToDiskWhileRamIsIdle) {
