@@ -278,8 +278,15 @@ void fill_host(const Terms& terms, Plan& plan) {
     const uint64_t bytes = std::min(plan.disk.capacity / 10, kMostAutomaticDisk);
     plan.kv.disk_blocks = std::min(automatic_disk_blocks(terms, plan, bytes), plan.index_allowance);
   }
+  const KvSizes least = plan.kv;
   if (!terms.host_kv) size_host_kv(terms, plan, mapped);
   cover_context(terms, plan);
+  // The tier in RAM may have left too little for the disk's index, which holds far more tokens for its size.
+  if (!terms.host_kv && missing_blocks(terms, plan) > 0) {
+    plan.kv = least;
+    cover_context(terms, plan);
+    size_host_kv(terms, plan, mapped);
+  }
   plan.disk.kv = plan.kv.disk_blocks > 0 ? DiskStore::capacity_for(plan.kv.disk_blocks, plan.format) : 0;
   if (takes_rest) hold_rest(terms, plan, stores);
 }

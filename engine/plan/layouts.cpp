@@ -1,5 +1,6 @@
 #include "engine/plan/layouts.h"
 
+#include <map>
 #include <numeric>
 #include <ranges>
 
@@ -150,8 +151,9 @@ bool can_join(const Machine::Gpu& gpu, const Machine::Gpu& primary) {
          (gpu.pin_refusal.empty() || !primary.pin_refusal.empty());
 }
 
-// As ranked, with the fastest memory first, and with the fastest slot first. Then as ranked, but led by each card that
-// is faster than all before it: the fastest may be too small to be of use. The user's own order is kept.
+// As ranked, with the fastest memory first, and with the fastest slot first. But the fastest cards may be too small to
+// be of use, so further orders are led by each card that is faster than all ranked before it, and then by the slower
+// ones of that kind. The user's own order is kept.
 std::vector<Cards> list_orders(const Config& config, const Cards& ranked) {
   std::vector<Cards> orders = {ranked};
   if (config.gpu.devices) return orders;
@@ -168,10 +170,11 @@ std::vector<Cards> list_orders(const Config& config, const Cards& ranked) {
   };
   add([](const Machine::Gpu& gpu) { return gpu.bandwidth.value; });
   add([](const Machine::Gpu& gpu) { return gpu.link.source == Rate::Source::kGiven ? gpu.link.value : 1.0; });
-  for (double fastest = 0; const Machine::Gpu& leader : ranked) {
-    if (!can_join(leader, leader) || leader.bandwidth.value <= fastest) continue;
-    fastest = leader.bandwidth.value;
-    add([&](const Machine::Gpu& gpu) { return gpu.ordinal == leader.ordinal ? 2.0 : 1.0; });
+  std::map<int, double> unbeaten;  // the bandwidths of those that are faster than all before them, by ordinal
+  for (double fastest = 0; const Machine::Gpu& gpu : ranked) {
+    if (!can_join(gpu, gpu) || gpu.bandwidth.value <= fastest) continue;
+    unbeaten[gpu.ordinal] = fastest = gpu.bandwidth.value;
+    add([&](const Machine::Gpu& card) { return unbeaten.contains(card.ordinal) ? unbeaten.at(card.ordinal) : 1.0; });
   }
   return orders;
 }

@@ -21,20 +21,40 @@ bool may_lend(const PlanInputs& in, const Plan& lean) {
          !in.machine.host.is_unified;
 }
 
+// `first`, and then without what a larger machine takes up unasked, and may lack the RAM for: a place there for the
+// embedding table, further GPUs for experts, and a copy of the experts.
+std::vector<Appetite> with_thriftier(const PlanInputs& in, const Layout& layout, const Appetite& first) {
+  std::vector<Appetite> appetites = {first};
+  const auto vary = [&](auto Appetite::* choice, auto value) {
+    for (Appetite appetite : std::vector(appetites)) {
+      if (std::exchange(appetite.*choice, value) != value) appetites.push_back(appetite);
+    }
+  };
+  const Plan& plan = layout.skeleton;
+  if (plan.has_gpu() && plan.partitions.size() == 1) vary(&Appetite::keeps_lookup, true);
+  if (in.model.layers.empty()) return appetites;
+  if (plan.gpus.size() > plan.partitions.size() && is_automatic(in.config.experts.vram))
+    vary(&Appetite::uses_secondaries, false);
+  if (in.config.experts.mode == "auto") vary(&Appetite::host_experts, Appetite::HostExperts::kCached);
+  return appetites;
+}
+
 // A climb for each way to run a layout's experts that fits. Those ways want such different appetites that one climb
 // would not find its way from one to another. `refusal`, if given, gets the reason why the last did not fit.
 std::vector<Climb> climbs_of(const PlanInputs& in, const Layout& layout, std::string* refusal) {
   using enum Appetite::HostExperts;
   std::vector<Climb> climbs;
   const auto add = [&](const Appetite& appetite) {
-    try {
-      climbs.emplace_back(in, layout, appetite);
-      return true;
-    } catch (const Error& error) {
-      if (error.fault() != Fault::kDoesNotFit) throw;
-      if (refusal != nullptr) *refusal = error.what();
-      return false;
+    for (const Appetite& start : with_thriftier(in, layout, appetite)) {
+      try {
+        climbs.emplace_back(in, layout, start);
+        return true;
+      } catch (const Error& error) {
+        if (error.fault() != Fault::kDoesNotFit) throw;
+        if (refusal != nullptr && start == appetite) *refusal = error.what();
+      }
     }
+    return false;
   };
   const bool has_choice = layout.skeleton.has_gpu() && !in.model.layers.empty();
   for (const bool streams : {true, false}) {

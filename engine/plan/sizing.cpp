@@ -182,7 +182,7 @@ Plan fill_memories(const Terms& terms, Plan plan, int64_t least_vram_blocks) {
 
 // If the tiers together cannot hold the least context, or memory what the appetite claims, the missing blocks are
 // forced into VRAM. That may push weights into RAM, and so shrink the other tiers, so it is tried again a few times,
-// with more to spare each time.
+// with more to spare each time, unless that was too much.
 Plan hold_context(const Terms& terms, const Plan& floor) {
   constexpr int kMostTries = 8;
   Plan plan = fill_memories(terms, floor, 0);
@@ -191,12 +191,15 @@ Plan hold_context(const Terms& terms, const Plan& floor) {
     const int claimed = may_grow ? plan.format.blocks_for(terms.appetite.kv_in_memory) : 0;
     return std::max<int64_t>(missing_blocks(terms, plan), claimed - plan.kv.vram_blocks - plan.kv.host_blocks);
   };
+  bool has_overshot = false;
   for (int tries = 0; missing() > 0; ++tries) {
     if (!plan.has_gpu() || terms.vram_kv || tries == kMostTries) refuse_context(terms, plan);
+    const int times = has_overshot ? 1 : 1 + tries;
     try {
-      plan = fill_memories(terms, floor, plan.kv.vram_blocks + missing() * (1 + tries));
+      plan = fill_memories(terms, floor, plan.kv.vram_blocks + missing() * times);
     } catch (const Error&) {
-      refuse_context(terms, plan);
+      if (times == 1) refuse_context(terms, plan);
+      has_overshot = true;
     }
   }
   return plan;

@@ -32,9 +32,10 @@ struct Appetite {
   int sequences = 1;         // at once
   uint64_t piece_bytes = 0;  // ExpertPlacement::piece_bytes, if a few experts are not more
 
-  bool streams_experts = true;  // a GPU has staging buffers for experts that cross PCIe
-  bool lends = false;           // the expert cache lends VRAM to the KV cache
-  bool keeps_lookup = false;    // the embedding table stays in VRAM even if that has another use
+  bool streams_experts = true;   // a GPU has staging buffers for experts that cross PCIe
+  bool lends = false;            // the expert cache lends VRAM to the KV cache
+  bool keeps_lookup = false;     // the embedding table stays in VRAM even if that has another use
+  bool uses_secondaries = true;  // GPUs that run no layers cache experts, for which each needs some RAM
   HostExperts host_experts = HostExperts::kPinned;
 
   // The tokens that automatic KV tiers hold at the weights' expense.

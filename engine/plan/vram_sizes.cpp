@@ -30,7 +30,8 @@ void place_experts(const Terms& terms, Plan& plan, Partition& partition, uint64_
   for (size_t place = plan.partitions.size(); partition.place == 0 && place < plan.gpus.size(); ++place) {
     const Machine::Gpu& gpu = plan.choice.gpus[place];
     const uint64_t free = minus(gpu.memory, secondary_scratch(plan, gpu));
-    const uint64_t most = gpu.fault.empty() ? terms.config.experts.vram.resolve(gpu.memory).value_or(free) : 0;
+    const bool is_used = gpu.fault.empty() && terms.appetite.uses_secondaries;
+    const uint64_t most = is_used ? terms.config.experts.vram.resolve(gpu.memory).value_or(free) : 0;
     std::vector<int> slots = share_slots(layers, most, experts.held(layers.size()));
     held += plan.gpus[place].experts = slot_bytes(layers, slots);
     if (plan.gpus[place].experts > 0) experts.slots.push_back(std::move(slots));

@@ -3,11 +3,13 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <set>
 
 #include "core/units.h"
 #include "engine/loading.h"
+#include "engine/plan/placement.h"
 #include "engine/plan/scratch.h"
 #include "io/config/config_file.h"
 #include "tests/engine/plan/random_plans.h"
@@ -172,8 +174,6 @@ TEST(RandomPlans, StillFitWithMoreMemory) {
   for_each_plan([](Case& c, const Plan&) {
     // A share grows with its memory, and with a disk's share so does the index in RAM.
     if (std::ranges::any_of(c.settings, [](const std::string& setting) { return setting.ends_with('%'); })) return;
-    // With hardly any RAM beyond the driver's, the index of a larger VRAM tier can be what no longer fits.
-    if (c.machine.host.memory < 3 * kGiB / 2 && !c.machine.gpus.empty()) return;
     const auto grow = [&](uint64_t& bytes) { bytes += c.dice.between(1e3, 1e11); };
     grow(c.machine.host.memory);
     EXPECT_NO_THROW(c.plan()) << "with more RAM";
@@ -182,6 +182,31 @@ TEST(RandomPlans, StillFitWithMoreMemory) {
     grow(c.machine.disk.free);
     EXPECT_NO_THROW(c.plan()) << "with more disk";
   });
+}
+
+// Small steps find the sizes at which a plan starts to use another memory. The last seeds have such a step.
+TEST(RandomPlans, StillFitWithALittleMoreMemory) {
+  std::vector<uint32_t> seeds(2000 / kSeedDivisor);
+  std::iota(seeds.begin(), seeds.end(), 0);
+  seeds.insert(seeds.end(), {41512, 49488, 78665, 90941, 102389, 102566, 112425, 115775});
+  uint32_t steps = 0;
+  for (const uint32_t seed : seeds) {
+    Case c(seed);
+    Config config;
+    c.machine.gpus.resize(std::min<size_t>(c.machine.gpus.size(), 2));
+    if (c.dice.one_in(2)) config.model.context = static_cast<int>(c.dice.between(1000, 300'000));
+    const auto grow = [&](uint64_t& bytes) { bytes += c.dice.between(1e6, 1e7 + static_cast<double>(bytes) / 3); };
+    bool fitted = can_place(c.model.outline, c.machine, config);
+    for (int step = 0; step < 12; ++step) {
+      if (step % 3 == 0) grow(c.machine.host.memory);
+      if (step % 3 == 1 && !c.machine.gpus.empty()) grow(c.machine.gpus.back().memory);
+      if (step % 3 == 2) grow(c.machine.disk.free);
+      const bool fits = can_place(c.model.outline, c.machine, config);
+      ASSERT_TRUE(fits || !fitted) << "seed " << seed << ", step " << step;
+      steps += static_cast<uint32_t>(std::exchange(fitted, fits));
+    }
+  }
+  EXPECT_GT(steps, 6 * seeds.size());
 }
 
 // Cards that differ in all that a real machine's may, and often only in one thing.

@@ -100,10 +100,10 @@ TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
   for_each_automatic_plan(GetParam(), kPart, expect_no_slower_with_more_memory);
 }
 
-// Their best plans have a split far from the even one, a fast card in the lead that is not the fastest, passes where
-// the leanest plan has no use for them, and buffers for prompts that would cost too much decode.
+// Their best plans have a split far from the even one, cards that are not the fastest or the largest, or passes where
+// the leanest plan has no use for them. Others must forgo buffers for prompts, or keep RAM for the disk tier's index.
 class HardSearch : public testing::TestWithParam<uint32_t> {};
-INSTANTIATE_TEST_SUITE_P(Seeds, HardSearch, testing::Values(650, 3699, 5859, 6987, 6819));
+INSTANTIATE_TEST_SUITE_P(Seeds, HardSearch, testing::Values(650, 3699, 5859, 6987, 6819, 10731, 21611));
 
 TEST_P(HardSearch, IsNoSlowerWithMoreMemory) {
   for_each_automatic_plan(GetParam(), 1, expect_no_slower_with_more_memory);
