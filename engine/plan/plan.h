@@ -129,6 +129,15 @@ struct Plan {
   std::vector<std::string> warnings;  // what the user may not expect
   std::vector<std::string> notes;
 
+  template <class... Args>
+  void warn(fmt::format_string<Args...> text, Args&&... args) {
+    warnings.push_back(fmt::format(text, std::forward<Args>(args)...));
+  }
+  template <class... Args>
+  void note(fmt::format_string<Args...> text, Args&&... args) {
+    notes.push_back(fmt::format(text, std::forward<Args>(args)...));
+  }
+
   bool has_gpu() const { return !gpus.empty(); }
   // The places of the GPUs that run layers or hold experts.
   std::vector<int> gpus_in_use() const;
