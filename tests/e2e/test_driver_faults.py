@@ -133,6 +133,7 @@ def test_a_sticky_error_fails_the_requests_and_ends_the_server(
     try:
         server.wait_until_healthy()
         answer(server, prompt_of(70, 2), 1)
+        server.wait_for_load(0, 0)
         body = {"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True}
         with (
             server.start("/v1/completions", body | {"stream": True}) as running,
