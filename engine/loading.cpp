@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/log.h"
+#include "engine/plan/notes.h"
 #include "tiers/pin_refused.h"
 
 namespace moraine {
@@ -67,9 +68,10 @@ Plan plan_with_open_gpus(const ModelOutline& model, const Machine& machine, cons
   while (true) {
     if (const std::vector<int> cards = ranked(); !cards.empty() && open(cards.front())) continue;
     try {
-      Plan plan = make_plan(model, machine, config);
-      if (std::ranges::none_of(plan.gpus_in_use(), [&](int place) { return open(plan.choice.number(place)); }))
-        return plan;
+      Plan plan = make_bare_plan(model, machine, config);
+      if (std::ranges::any_of(plan.gpus_in_use(), [&](int place) { return open(plan.choice.number(place)); })) continue;
+      add_notes(plan, model, machine, config);
+      return plan;
     } catch (const DoesNotFit&) {
       if (std::ranges::none_of(ranked(), open)) throw;
     }

@@ -98,11 +98,7 @@ struct ChunkReader {
                                 .seconds = seconds_since(began),
                                 .seconds_left = number("/time_left_ms") / 1000,
                                 .seconds_done = std::max(number("/time_ms"), 1.0) / 1000};
-    if (!display) {
-      display.emplace();
-      if (prompt.is_long()) display->show_at_once();
-    }
-    display->show(prompt.seconds, prompt);
+    prompt.show_on(display);
   }
 
   // Moraine and llama-server send timings. Other servers send only the usage, and then no speed is shown.

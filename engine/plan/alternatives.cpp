@@ -8,6 +8,7 @@
 #include "engine/plan/placement.h"
 #include "engine/plan/prediction.h"
 #include "engine/plan/remedies.h"
+#include "engine/plan/sizing.h"
 #include "io/config/config_file.h"
 
 namespace moraine {
@@ -28,7 +29,7 @@ class Alternatives {
   // A slower card that has few layers or none, for the sake of shorter texts, could keep a long one's KV out of RAM.
   void other_split() {
     const int context = plan_.kv.context;
-    const bool spills = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() < context;
+    const bool spills = plan_.primary_tokens() < context;
     if (!spills || config_.gpu.layers || plan_.gpus.size() < 2) return;
     const double own = decode_at(plan_, context);
     double best = kWorthTelling * own;
@@ -53,7 +54,7 @@ class Alternatives {
   // An automatic disk tier takes at most half of the free space, so a long context can still push experts out of
   // memory.
   void crowding() {
-    if (!config_.model.context || config_.kv.disk.kind != Size::Kind::kAuto) return;
+    if (!config_.model.context || !is_automatic(config_.kv.disk)) return;
     if (plan_.holds_everything() || plan_.kv.disk_blocks >= plan_.format.blocks_for(plan_.kv.context)) return;
     const std::string setting = disk_setting_for(plan_.kv.context, plan_.format);
     const double decode = decode_with(setting);
@@ -80,7 +81,7 @@ class Alternatives {
 
   void kv_type() {
     const int depth = std::min(likely_context(model_, config_), plan_.kv.context);
-    if (config_.kv.type == "q8_0" || int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens() >= depth) return;
+    if (config_.kv.type == "q8_0" || plan_.primary_tokens() >= depth) return;
     const std::optional<Plan> plan = plan_with({"kv.type=q8_0"});
     if (!plan || plan->kv.context < depth) return;
     const double own = decode_at(plan_, depth), other = decode_at(*plan, depth);

@@ -256,7 +256,7 @@ void Climb::try_savings() {
     visit(point);
   }
   try_each(&Appetite::keeps_lookup, {false, true});
-  try_each(&Appetite::uses_secondaries, {true});
+  visit(with(&Appetite::uses_secondaries, true));
   if (!point_.appetite.lends && is_automatic(inputs().config.kv.vram)) try_each(&Appetite::has_vram_kv, {true, false});
 }
 

@@ -77,7 +77,7 @@ class Annotator {
           "or {}",
           context, trained, has_disk ? "raise kv.disk" : "put kv.dir on a disk with room");
     }
-    const int64_t primary = int64_t{plan_.kv.primary_blocks()} * plan_.format.tokens();
+    const int64_t primary = plan_.primary_tokens();
     if (plan_.kv.borrowed_blocks > 0) {
       plan_.note(
           "beyond {} tokens, KV takes VRAM from the expert cache, up to {} tokens in all, and gives it back afterwards",

@@ -9,8 +9,7 @@ namespace {
 
 constexpr int kLikelyContext = 32768;  // where none is stated
 
-// Exponents: a plan gives up about so much of its decode speed to improve the figure by a factor of e. Scratch shortens
-// a prompt at most in proportion to its size, so kPromptWeight is also the most that the best plan spends on scratch.
+// Exponents: a plan gives up about so much of its decode speed to improve the figure by a factor of e.
 constexpr double kPromptWeight = 0.05, kSequencesWeight = 0.007, kStoredWeight = 0.002;
 constexpr double kContextWeight = 0.01;
 // Of decode at the likely context, and at the full one. A mean of speeds hardly shows a cliff at its last depth.
@@ -65,6 +64,23 @@ double stored_prompts(const Plan& plan, int context) {
   return in_memory * (in_memory + plan.kv.disk_blocks);
 }
 
+struct LikelyDecode {
+  double mean = 0;
+  double deepest = 0;  // at the likely context
+};
+
+LikelyDecode likely_decode(const PlanInputs& in, const Plan& plan) {
+  const auto depths = likely_depths(in.model, in.config);
+  double sum = 0, weights = 0, speed = 0;
+  for (size_t i = 0; i < depths.size(); ++i) {
+    const double weight = in.config.model.context ? static_cast<double>(depths.size() - i) : 1;
+    speed = predict_decode_at(in.model, in.machine, plan, depths[i]);
+    sum += weight * speed;
+    weights += weight;
+  }
+  return {sum / weights, speed};
+}
+
 }  // namespace
 
 int likely_context(const ModelOutline& model, const Config& config) {
@@ -83,16 +99,7 @@ std::array<int, 5> likely_depths(const ModelOutline& model, const Config& config
   return depths;
 }
 
-double mean_decode(const PlanInputs& in, const Plan& plan) {
-  const auto depths = likely_depths(in.model, in.config);
-  double sum = 0, weights = 0;
-  for (size_t i = 0; i < depths.size(); ++i) {
-    const double weight = in.config.model.context ? static_cast<double>(depths.size() - i) : 1;
-    sum += weight * predict_decode_at(in.model, in.machine, plan, depths[i]);
-    weights += weight;
-  }
-  return sum / weights;
-}
+double mean_decode(const PlanInputs& in, const Plan& plan) { return likely_decode(in, plan).mean; }
 
 double spared_headroom(const Plan& plan) {
   const uint64_t reclaimable =
@@ -102,10 +109,10 @@ double spared_headroom(const Plan& plan) {
 
 Merit merit_of(const PlanInputs& in, const Plan& plan) {
   const int context = planned_context(in.model, in.config);
-  const double mean = mean_decode(in, plan);
-  const auto at = [&](int depth) { return predict_decode_at(in.model, in.machine, plan, depth) / mean; };
-  const double decode = mean * std::pow(at(likely_context(in.model, in.config)), kLikelyDepthWeight) *
-                        std::pow(at(context), kFullDepthWeight) *
+  const auto [mean, deepest] = likely_decode(in, plan);
+  const double full =
+      context == likely_context(in.model, in.config) ? deepest : predict_decode_at(in.model, in.machine, plan, context);
+  const double decode = mean * std::pow(deepest / mean, kLikelyDepthWeight) * std::pow(full / mean, kFullDepthWeight) *
                         std::pow(1.0 * plan.kv.context / context, kContextWeight) *
                         std::pow(std::max(spared_headroom(plan), kLeastSpared), kHeadroomWeight);
   return {decode, decode * std::pow(mean * first_token_seconds(in, plan, context), -kPromptWeight) *

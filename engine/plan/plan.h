@@ -148,6 +148,8 @@ struct Plan {
   // How the host holds experts; none if the GPUs always hold them all.
   std::optional<HostMode> host_mode() const;
   bool streams_experts() const;
+  // The longest sequence whose KV does not spill.
+  int64_t primary_tokens() const { return int64_t{kv.primary_blocks()} * format.tokens(); }
   // The dense weights in RAM that steps read in full, which leaves out an embedding table.
   uint64_t dense_in_ram() const;
   // The VRAM on a GPU that goes from the expert cache to KV as sequences grow.

@@ -27,6 +27,15 @@ std::string PromptProgress::bar(size_t columns) const {
   return progress_bar("prompt", done / tokens, pace_of(*this), columns);
 }
 
+void PromptProgress::show_on(std::optional<ProgressDisplay>& display) const {
+  constexpr double kLongWait = 10;  // seconds
+  if (!display) {
+    display.emplace();
+    if (seconds_left > kLongWait) display->show_at_once();
+  }
+  display->show(seconds, *this);
+}
+
 void PrefillMeter::begin_step(const std::vector<Chunk>& chunks) {
   {
     const std::lock_guard lock(mutex_);
@@ -98,12 +107,7 @@ std::vector<PromptProgress> PrefillMeter::prompts() const {
 void PrefillMeter::show() {
   const std::vector<PromptProgress> all = prompts();
   if (all.empty()) return display_.reset();
-  const PromptProgress& oldest = all.front();
-  if (!display_) {
-    display_.emplace();
-    if (oldest.is_long()) display_->show_at_once();
-  }
-  display_->show(oldest.seconds, oldest);
+  all.front().show_on(display_);
 }
 
 }  // namespace moraine

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+
+#include "core/progress.h"
 
 namespace moraine {
 
@@ -24,8 +27,8 @@ struct PromptProgress {
   int cached = 0;           // the tokens before those
   uint64_t client = 0;      // of its request
 
-  // Such a prompt is shown before its first step has ended.
-  bool is_long() const { return seconds_left > 10; }
+  // Opens the display if need be. A long prompt is then shown at once, before its first step has ended.
+  void show_on(std::optional<ProgressDisplay>& display) const;
   // Such as "prompt: 25% of 32768 tokens, 310 tok/s, 1:20 left".
   std::string sentence() const;
   std::string bar(size_t columns) const;
