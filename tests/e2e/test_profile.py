@@ -119,11 +119,11 @@ def test_a_slow_link_is_named_and_gets_the_time_that_its_bytes_take(profile, vra
         "gpu.link=20MB/s",
         f"kv.vram={vram}",
         "--prompt=400",
-        "--generate=8",
+        "--generate=128",  # The link then takes seconds, which no pause of a busy machine outweighs.
     )
     assert found.summary["bottleneck"].startswith("the link to the GPU")
     link = found.summary["decode"]["buses"]["link"]
-    assert link["bytes"] > 8 * 200 * 1024
+    assert link["bytes"] > 128 * 200 * 1024
     assert link["gbs"] <= 0.02
     assert found.summary["decode"]["shares_ms"]["link_kv"] >= 0.9 * link["bytes"] / 20e3
     assert "kv.vram=auto" in found.advice
