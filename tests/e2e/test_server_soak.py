@@ -168,6 +168,17 @@ def descriptors(server):
     return count
 
 
+def taken_bytes(server):
+    """What is resident, and the rest of each buffer in huge pages, which a rare step may be first to reach."""
+    mappings = re.findall(
+        r"^Size: +(\d+).*?^Rss: +(\d+).*?^VmFlags:([^\n]*)",
+        Path(f"/proc/{server.process.pid}/smaps").read_text(),
+        re.MULTILINE | re.DOTALL,
+    )
+    assert mappings
+    return 1024 * sum(int(size if "hg" in flags.split() else resident) for size, resident, flags in mappings)
+
+
 def test_soak(serve, agent_model, monkeypatch):
     """The KV tiers fill in the first rounds, and the context ends a reply that has no limit."""
     # By default malloc keeps each thread's peak, and those peaks vary by megabytes from run to run.
@@ -190,8 +201,8 @@ def test_soak(serve, agent_model, monkeypatch):
                 pool.map(lambda seed: run_one(agent, seed), range(first, first + REQUESTS_A_ROUND))
             )
             server.wait_for_load(0, 0)
-            memory.append(server.resident_bytes() / MIB)
-    print(f"\n{dict(outcomes)}\nresident MiB after each round: {[round(size, 1) for size in memory]}")
+            memory.append(taken_bytes(server) / MIB)
+    print(f"\n{dict(outcomes)}\nMiB taken after each round: {[round(size, 1) for size in memory]}")
 
     assert min(outcomes["abandoned", None], outcomes["odd value", 400], outcomes["damaged byte", 400]) > 100
     assert not re.search(r" 5\d\d in |error:|Sanitizer", server.log())
@@ -199,7 +210,7 @@ def test_soak(serve, agent_model, monkeypatch):
     wait_for(lambda: descriptors(server) <= open_at_rest, "the connections to close")
     if server.is_sanitized():
         return
-    # A leak grows in every round. A buffer that is first touched late, a huge page at once, grows in one.
+    # A leak grows in every round. A small buffer that is first touched late grows in one.
     # What malloc keeps for a while after a large request is no growth, since a later round is lower again.
     kept = [min(memory[number:]) for number in range(ROUNDS)]
     growth = sorted(after - before for before, after in itertools.pairwise(kept))
