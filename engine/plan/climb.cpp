@@ -86,11 +86,15 @@ void Climb::recut_at_other_rungs() {
   }
 }
 
+// Moving layers leaves every GPU at least one. So the last in the order gives all of its to the one before.
+void Climb::free_last_gpu() {
+  Climb other = *this;
+  other.point_.cuts.erase(other.point_.cuts.end() - 2);
+  other.recut();
+  if (other.score() > kTie * score()) point_ = other.point_;
+}
+
 void Climb::shake() {
-  const auto force = [&]<class Choice>(Choice Appetite::* choice, std::type_identity_t<Choice> value) {
-    if (point_.appetite.*choice == value) return;
-    settle_from(with(choice, value), [=](const Point& point) { return point.appetite.*choice == value; });
-  };
   for (double before = 0; score() > kTie * before;) {
     before = score();
     for (const Appetite& start : {pricer_->first(), leanest(inputs(), lean(), pricer_->first())}) {
@@ -100,18 +104,41 @@ void Climb::shake() {
     for (int sequences = most_sequences(lean()); sequences > 0 && !inputs().config.server.parallel; sequences /= 2) {
       force(&Appetite::sequences, sequences);
     }
-    for (const auto allowance : {&Appetite::pinned_blocks, &Appetite::disk_blocks}) {
-      force(allowance, point_.appetite.*allowance / 2);
-      force(allowance, 0);
-    }
-    for (const auto host : {Appetite::HostExperts::kMapped, Appetite::HostExperts::kCached}) {
-      if (here().has_host_experts) force(&Appetite::host_experts, host);
-    }
-    if (!lean().has_gpu()) continue;
-    force(&Appetite::keeps_lookup, !point_.appetite.keeps_lookup);
-    force(&Appetite::has_vram_kv, true);
-    if (may_recut()) recut_at_other_rungs();
+    shake_ram();
+    if (lean().has_gpu()) shake_vram();
   }
+}
+
+void Climb::shake_ram() {
+  for (const auto allowance : {&Appetite::pinned_blocks, &Appetite::disk_blocks}) {
+    force(allowance, point_.appetite.*allowance / 2);
+    force(allowance, 0);
+  }
+  for (const auto host : {Appetite::HostExperts::kMapped, Appetite::HostExperts::kCached}) {
+    if (here().has_host_experts) force(&Appetite::host_experts, host);
+  }
+}
+
+void Climb::shake_vram() {
+  force(&Appetite::keeps_lookup, !point_.appetite.keeps_lookup);
+  force(&Appetite::has_vram_kv, true);
+  if (!here().holds_everything) force(&Appetite::kv_follows_chunk, false);
+  if (sizes_cache() && spare_gpus() > 0) force(&Appetite::secondaries, point_.appetite.secondaries > 0 ? 0 : INT_MAX);
+  if (sizes_cache() && here().reads_experts && point_.appetite.dense_share == 1) {
+    // The lean plan may have had no cache to lend.
+    Point start = with(&Appetite::dense_share, 0.0);
+    start.appetite.lends = may_lend(inputs());
+    start.appetite.has_vram_kv = true;
+    settle_from(start, [](const Point& point) { return point.appetite.dense_share == 0; });
+  }
+  if (may_recut()) recut_at_other_rungs();
+  if (may_recut()) free_last_gpu();
+}
+
+template <class Choice>
+void Climb::force(Choice Appetite::* choice, std::type_identity_t<Choice> value) {
+  if (point_.appetite.*choice == value) return;
+  settle_from(with(choice, value), [=](const Point& point) { return point.appetite.*choice == value; });
 }
 
 void Climb::settle_from(const Point& start, std::function<bool(const Point&)> is_allowed) {
@@ -256,7 +283,10 @@ void Climb::try_savings() {
     visit(point);
   }
   try_each(&Appetite::keeps_lookup, {false, true});
-  visit(with(&Appetite::uses_secondaries, true));
+  for (int count = spare_gpus(); count >= 0 && sizes_cache(); --count) {
+    visit(with(&Appetite::secondaries, count == spare_gpus() ? INT_MAX : count));
+  }
+  if (here().reads_experts && sizes_cache()) try_each(&Appetite::dense_share, {1.0, 0.75, 0.5, 0.25, 0.0});
   if (!point_.appetite.lends && is_automatic(inputs().config.kv.vram)) try_each(&Appetite::has_vram_kv, {true, false});
 }
 

@@ -20,7 +20,7 @@ class Climb {
   // At the lowest rung, and at the best appetite so far.
   const Plan& lean() const { return pricer_->lean(); }
   Plan plan() const;
-  bool lends() const { return pricer_->first().lends; }
+  bool lends() const { return point_.appetite.lends; }
   const Merit& merit() const { return here().merit; }
   double score() const { return goal_.score(merit()); }
 
@@ -46,10 +46,17 @@ class Climb {
   };
   using Outcome = Pricer::Outcome;
 
+  void shake_ram();
+  void shake_vram();
+  template <class Choice>
+  void force(Choice Appetite::* choice, std::type_identity_t<Choice> value);
   // Settles among the points that are allowed, and then among all. Comes back unless that was faster.
   void settle_from(const Point& start, std::function<bool(const Point&)> is_allowed);
   void recut_at_other_rungs();
+  void free_last_gpu();
   bool may_recut() const { return point_.cuts.size() > 2 && !inputs().config.gpu.layers; }
+  bool sizes_cache() const { return !inputs().model.layers.empty() && is_automatic(inputs().config.experts.vram); }
+  int spare_gpus() const { return static_cast<int>(lean().gpus.size() + 1 - point_.cuts.size()); }
   const PlanInputs& inputs() const { return pricer_->inputs(); }
   Appetite appetite_at(const Point& point) const;
   const Outcome& outcome_at(const Point& point) const { return pricer_->price(point.cuts, appetite_at(point)); }

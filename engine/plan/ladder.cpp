@@ -52,7 +52,8 @@ Appetite Ladder::at(int rung, int halvings, Appetite appetite) const {
   appetite.chunk = whole_rows(has_pass ? std::min(rows, beside_pass) : rows, chunk_);
   appetite.pass = has_pass ? whole_rows(pass, pass_) : 0;
   appetite.piece_bytes = static_cast<uint64_t>(kLargestPiece * std::min(pass / kStreamedPass, 1.0)) >> halvings;
-  appetite.kv_before_dense = std::max(appetite.kv_before_dense, std::min(kKvTokens, static_cast<int>(4 * rows)));
+  if (appetite.kv_follows_chunk)
+    appetite.kv_before_dense = std::max(appetite.kv_before_dense, std::min(kKvTokens, static_cast<int>(4 * rows)));
   return appetite;
 }
 

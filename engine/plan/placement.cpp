@@ -16,11 +16,6 @@ std::vector<Layout> checked_layouts(const PlanInputs& in, const Plan::Speculatio
   return list_layouts(in, format_for(in.model.shape, in.config), speculation);
 }
 
-bool may_lend(const PlanInputs& in, const Plan& lean) {
-  return lean.experts_in_vram() > 0 && is_automatic(in.config.experts.vram) && is_automatic(in.config.kv.vram) &&
-         !in.machine.host.is_unified;
-}
-
 // `first`, and then without what a larger machine takes up unasked, and may lack the RAM for: a place there for the
 // embedding table, further GPUs for experts, and a copy of the experts.
 std::vector<Appetite> with_thriftier(const PlanInputs& in, const Layout& layout, const Appetite& first) {
@@ -34,7 +29,7 @@ std::vector<Appetite> with_thriftier(const PlanInputs& in, const Layout& layout,
   if (plan.has_gpu() && plan.partitions.size() == 1) vary(&Appetite::keeps_lookup, true);
   if (in.model.layers.empty()) return appetites;
   if (plan.gpus.size() > plan.partitions.size() && is_automatic(in.config.experts.vram))
-    vary(&Appetite::uses_secondaries, false);
+    vary(&Appetite::secondaries, 0);
   if (in.config.experts.mode == "auto") vary(&Appetite::host_experts, Appetite::HostExperts::kCached);
   return appetites;
 }
@@ -66,7 +61,7 @@ std::vector<Climb> climbs_of(const PlanInputs& in, const Layout& layout, std::st
       const bool fits = add(appetite);
       if (!has_choice) return climbs;
       bool is_pinned = !fits || climbs.back().lean().host_mode() == HostMode::kPinned;
-      if (fits && may_lend(in, climbs.back().lean())) {
+      if (fits && may_lend(in) && climbs.back().lean().experts_in_vram() > 0) {
         appetite.lends = true;
         if (add(appetite)) is_pinned |= climbs.back().lean().host_mode() == HostMode::kPinned;
       }

@@ -27,7 +27,7 @@ const Pricer::Outcome& Pricer::price(const Cuts& cuts, const Appetite& appetite)
 Pricer::Outcome Pricer::outcome_of(const Plan& plan) const {
   return {merit_of(inputs_, plan), plan.kv,
           plan.holds_everything() && plan.kv.context == planned_context(inputs_.model, inputs_.config),
-          plan.host_mode().has_value()};
+          plan.host_mode().has_value(), plan.experts_on_disk > 0};
 }
 
 }  // namespace moraine

@@ -16,6 +16,7 @@ class Pricer {
     KvSizes kv;
     bool holds_everything = false;
     bool has_host_experts = false;
+    bool reads_experts = false;  // from disk
 
     bool fits() const { return merit.decode > 0; }
   };

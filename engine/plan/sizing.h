@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+
 #include "core/units.h"
 #include "engine/plan/layouts.h"
 
@@ -11,6 +13,10 @@
 namespace moraine {
 
 inline bool is_automatic(const Size& size) { return size.kind == Size::Kind::kAuto; }
+
+inline bool may_lend(const PlanInputs& in) {
+  return is_automatic(in.config.experts.vram) && is_automatic(in.config.kv.vram) && !in.machine.host.is_unified;
+}
 
 // What automatic sizes leave of RAM for the rest of the machine.
 inline uint64_t headroom(uint64_t ram) { return std::min(ram / 32, 2 * kGiB); }
@@ -32,10 +38,14 @@ struct Appetite {
   int sequences = 1;         // at once
   uint64_t piece_bytes = 0;  // ExpertPlacement::piece_bytes, if a few experts are not more
 
-  bool streams_experts = true;   // a GPU has staging buffers for experts that cross PCIe
-  bool lends = false;            // the expert cache lends VRAM to the KV cache
-  bool keeps_lookup = false;     // the embedding table stays in VRAM even if that has another use
-  bool uses_secondaries = true;  // GPUs that run no layers cache experts, for which each needs some RAM
+  bool streams_experts = true;  // a GPU has staging buffers for experts that cross PCIe
+  bool lends = false;           // the expert cache lends VRAM to the KV cache
+  bool keeps_lookup = false;    // the embedding table stays in VRAM even if that has another use
+  // The most GPUs that cache experts and run no layers. Each needs some RAM, and adds a wait to every layer.
+  int secondaries = INT_MAX;
+  // The most of each GPU's dense weights that stay there. Where experts are read from disk, VRAM may do more for them:
+  // it needs no buffers for reading, and can be lent to KV.
+  double dense_share = 1;
   HostExperts host_experts = HostExperts::kPinned;
 
   // The tokens that automatic KV tiers hold at the weights' expense.
@@ -43,7 +53,8 @@ struct Appetite {
   int kv_before_cache = 0;  // in VRAM, as far as the dense weights leave room
   int kv_in_memory = 0;     // in VRAM and RAM together, whatever it takes
   KvRam kv_ram = KvRam::kAmple;
-  bool has_vram_kv = true;  // without it, kv.vram is 0
+  bool kv_follows_chunk = true;  // the Ladder raises `kv_before_dense` to a few chunks
+  bool has_vram_kv = true;       // without it, kv.vram is 0
 
   // The most blocks that automatic tiers have beyond what is needed or claimed above. Their page tables in VRAM and
   // their index in RAM are paid for in full, so that a tier which grows with its own memory takes nothing from another.

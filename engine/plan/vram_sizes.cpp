@@ -30,7 +30,7 @@ void place_experts(const Terms& terms, Plan& plan, Partition& partition, uint64_
   for (size_t place = plan.partitions.size(); partition.place == 0 && place < plan.gpus.size(); ++place) {
     const Machine::Gpu& gpu = plan.choice.gpus[place];
     const uint64_t free = minus(gpu.memory, secondary_scratch(plan, gpu));
-    const bool is_used = gpu.fault.empty() && terms.appetite.uses_secondaries;
+    const bool is_used = gpu.fault.empty() && std::ssize(experts.slots) <= terms.appetite.secondaries;
     const uint64_t most = is_used ? terms.config.experts.vram.resolve(gpu.memory).value_or(free) : 0;
     std::vector<int> slots = share_slots(layers, most, experts.held(layers.size()));
     held += plan.gpus[place].experts = slot_bytes(layers, slots);
@@ -96,7 +96,9 @@ void shed_dense(const Terms& terms, Plan& plan, Partition& partition) {
   const Plan::Budget& gpu = plan.gpus[partition.place];
   HostWeights::Sizes& sizes = partition.host_weights;
   const uint64_t others = gpu_budget(terms.model, plan, partition.place).used() - gpu.dense;
-  const uint64_t most = terms.config.gpu.dense.resolve(gpu.capacity).value_or(UINT64_MAX);
+  const uint64_t most =
+      terms.config.gpu.dense.resolve(gpu.capacity)
+          .value_or(static_cast<uint64_t>(terms.appetite.dense_share * static_cast<double>(gpu.dense)));
   uint64_t dense = gpu.dense;
   uint64_t staging = 0;
   const auto fits = [&](uint64_t bytes) { return bytes <= most && others + bytes + staging <= gpu.capacity; };
