@@ -24,6 +24,13 @@ void interleave(const std::array<const GgufTensor*, 3>& tensors, int experts, st
 
 }  // namespace
 
+ExpertLayer::ExpertLayer(const ExpertTable& table, std::array<Stack, 3> matrices)
+    : shape(table), stacks(std::move(matrices)) {
+  for (size_t i = 0; i < stacks.size(); ++i) {
+    if (!stacks[i].empty()) matrix_bytes[i] = stacks[i].front()->bytes / (stacks[i].size() == 1 ? shape.count : 1);
+  }
+}
+
 std::vector<float> ExpertLayer::read_extras() const {
   std::vector<float> extras(extra_count(), 1);
   interleave(biases, shape.count, std::span(extras).first(bias_count()));

@@ -24,8 +24,13 @@ struct ExpertLayer {
     uint64_t bytes;
   };
 
-  ExpertTable shape;                             // without addresses
-  std::array<Stack, 3> stacks;                   // gate, up, down; up is empty unless Activation::has_up()
+  ExpertLayer(const ExpertTable& table, std::array<Stack, 3> matrices);
+
+  ExpertTable shape;  // without addresses
+  // These two are for gate, up and down. Up is empty unless Activation::has_up().
+  std::array<Stack, 3> stacks;
+  std::array<uint64_t, 3> matrix_bytes = {};  // of one expert
+
   std::array<const GgufTensor*, 3> biases = {};  // gate, up, down: an F32 row for each expert; all null or none
   int block = 0;                                 // its number among all the model's layers
 
@@ -47,9 +52,7 @@ struct ExpertLayer {
         continue;
       }
       const bool stacked = stacks[i].size() == 1;
-      const GgufTensor* tensor = stacks[i][stacked ? 0 : expert];
-      const uint64_t bytes = stacked ? tensor->bytes / shape.count : tensor->bytes;
-      result[i] = {tensor, stacked ? expert * bytes : 0, bytes};
+      result[i] = {stacks[i][stacked ? 0 : expert], stacked ? expert * matrix_bytes[i] : 0, matrix_bytes[i]};
     }
     return result;
   }
@@ -65,7 +68,7 @@ struct ExpertLayer {
   // The bytes of one expert's three matrices, padded as in a slot of VRAM.
   uint64_t expert_bytes() const {
     uint64_t total = 0;
-    for (const Extent& extent : extents(0)) total += round_up(extent.bytes, ExpertSlots::kAlignment);
+    for (const uint64_t bytes : matrix_bytes) total += round_up(bytes, ExpertSlots::kAlignment);
     return total;
   }
   // The multiply-adds of one expert for one token.

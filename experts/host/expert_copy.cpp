@@ -137,14 +137,15 @@ void read_pieces(std::span<const Piece> pieces) {
 uint64_t ExpertCopy::bytes_for(std::span<const ExpertLayer> layers, std::span<const int> omitted) {
   uint64_t total = 0;
   for (const ExpertLayer& layer : layers) {
-    for (const ExpertLayer::Stack& stack : layer.stacks) {
-      const uint64_t matrices = stack.size() == 1 ? layer.shape.count : 1;
-      for (const GgufTensor* tensor : stack) total += CopiedRun{tensor, tensor->bytes / matrices, 0, matrices}.room();
+    for (size_t part = 0; part < layer.stacks.size(); ++part) {
+      const uint64_t matrices = layer.stacks[part].size() == 1 ? layer.shape.count : 1;
+      for (const GgufTensor* tensor : layer.stacks[part])
+        total += CopiedRun{tensor, layer.matrix_bytes[part], 0, matrices}.room();
     }
   }
   for (size_t l = 0; l < omitted.size(); ++l) {
-    for (const ExpertLayer::Extent& extent : layers[l].extents(0)) {
-      if (extent.bytes > 0) total = total + omitted[l] * 2 * File::kDirectAlignment - omitted[l] * extent.bytes;
+    for (const uint64_t bytes : layers[l].matrix_bytes) {
+      if (bytes > 0) total = total + omitted[l] * 2 * File::kDirectAlignment - omitted[l] * bytes;
     }
   }
   return total;

@@ -18,9 +18,7 @@ constexpr uint64_t kTransitBytes = 384 * kMiB, kBounceBytes = 192 * kMiB;
 HostCacheLayout::HostCacheLayout(std::span<const ExpertLayer> layers, uint64_t budget) : kept(layers.size()) {
   uint64_t all = 0;
   for (size_t l = 0; l < layers.size(); ++l) {
-    for (const ExpertLayer::Extent& extent : layers[l].extents(0)) {
-      kept[l].each += matrix_room(extent.bytes);
-    }
+    for (const uint64_t bytes : layers[l].matrix_bytes) kept[l].each += matrix_room(bytes);
     transit.each = std::max(transit.each, kept[l].each);
     all += layers[l].shape.count * kept[l].each;
   }

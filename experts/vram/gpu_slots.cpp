@@ -50,9 +50,8 @@ uint64_t largest_expert(std::span<const ExpertLayer> layers) {
 
 ExpertSlots lay_out_slots(const ExpertLayer& layer, int count, std::byte* memory) {
   ExpertSlots slots;
-  const auto extents = layer.extents(0);
   for (int part = 0; part < 3; ++part) {
-    slots.bytes[part] = extents[part].bytes;
+    slots.bytes[part] = layer.matrix_bytes[part];
     slots.starts[part] = part == 0 ? memory : slots.matrix(count, part - 1);
   }
   return slots;

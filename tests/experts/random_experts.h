@@ -45,8 +45,7 @@ class RandomExperts {
   explicit RandomExperts(Options options) {
     std::array<uint64_t, 2> sizes{};
     for (int l = 0; l < options.layers; ++l) {
-      ExpertLayer& layer = layers.emplace_back();
-      layer.shape.count = options.experts;
+      std::array<ExpertLayer::Stack, 3> stacks;
       const int tensors = l % 2 == 0 ? 1 : options.experts;
       for (int m = 0; m < 3; ++m) {
         for (int t = 0; t < tensors; ++t) {
@@ -55,9 +54,10 @@ class RandomExperts {
           tensor.offset = round_up<uint64_t>(size + 1, 8);
           tensor.bytes = (options.matrix_bytes + 1000 * l + 34 * m) * (options.experts / tensors);
           size = tensor.offset + tensor.bytes;
-          layer.stacks[m].push_back(&tensor);
+          stacks[m].push_back(&tensor);
         }
       }
+      layers.emplace_back(ExpertTable{.count = options.experts}, stacks);
     }
     for (size_t f = 0; f < sizes.size(); ++f) contents_[f] = random_bytes(sizes[f], f);
     restore();

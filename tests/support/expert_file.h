@@ -13,7 +13,7 @@ struct ExpertFile {
   ExpertFile(const std::filesystem::path& path, std::span<const ExpertTable> shapes, std::mt19937& random) {
     std::ofstream out(path, std::ios::binary);
     for (const ExpertTable& shape : shapes) {
-      ExpertLayer& layer = layers.emplace_back(ExpertLayer{shape});
+      std::array<ExpertLayer::Stack, 3> stacks;
       const std::array types = {shape.gate_type, shape.up_type, shape.down_type};
       for (int part = 0; part < 3; ++part) {
         const std::vector<std::byte> weights =
@@ -22,8 +22,9 @@ struct ExpertFile {
         tensor.offset = out.tellp();
         tensor.bytes = weights.size();
         out.write(reinterpret_cast<const char*>(weights.data()), std::ssize(weights));
-        layer.stacks[part] = {&tensor};
+        stacks[part] = {&tensor};
       }
+      layers.emplace_back(shape, stacks);
     }
     out.close();
     file.emplace(path);

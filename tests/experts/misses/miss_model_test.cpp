@@ -13,8 +13,6 @@ class Misses : public testing::Test {
   static constexpr ExpertPaces kPaces{
       .link = 55e9, .cpu_bytes = 100e9, .cpu_products = 1.7e12, .device_products = 50e12, .dense_products = 19e6};
 
-  Misses() { tensor.bytes = kExperts * kMatrixBytes; }
-
   // The experts that it streams, or 0.
   int streamed(const MissModel& model, int rows, int fetchable = kExperts) const {
     const MissModel::Load load{layer, rows, kPerToken, kExperts};
@@ -31,7 +29,7 @@ class Misses : public testing::Test {
     return taken;
   }
 
-  GgufTensor tensor;
+  GgufTensor tensor{.bytes = kExperts * kMatrixBytes};
   ExpertLayer layer{{.count = kExperts, .width = 2048, .hidden = 768}, {{{&tensor}, {&tensor}, {&tensor}}}};
 };
 
