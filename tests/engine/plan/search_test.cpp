@@ -64,19 +64,34 @@ Settings sizes_by_hand(Case& c, const Plan& automatic) {
   return settings;
 }
 
+// Returns whether the setting fits.
+bool expect_no_faster_by_hand(Case& c, const Plan& automatic, const std::string& setting) {
+  const std::optional<Plan> by_hand = c.plan_if_it_fits({setting});
+  if (!by_hand) return false;
+  SCOPED_TRACE(setting + summary(*by_hand) + summary(automatic));
+  EXPECT_LE(by_hand->predicted.overall, 1.05 * automatic.predicted.overall);
+  EXPECT_LE(by_hand->predicted.mean_decode, 1.05 * automatic.predicted.mean_decode);
+  return true;
+}
+
 TEST_P(Search, NoHandSetSizeIsFasterThanAuto) {
   uint32_t compared = 0;
   for_each_automatic_plan(GetParam(), kPart, [&](Case& c, const Plan& automatic) {
     for (const std::string& setting : sizes_by_hand(c, automatic)) {
-      const std::optional<Plan> by_hand = c.plan_if_it_fits({setting});
-      if (!by_hand) continue;
-      ++compared;
-      SCOPED_TRACE(setting + summary(*by_hand) + summary(automatic));
-      EXPECT_LE(by_hand->predicted.overall, 1.05 * automatic.predicted.overall);
-      EXPECT_LE(by_hand->predicted.mean_decode, 1.05 * automatic.predicted.mean_decode);
+      if (expect_no_faster_by_hand(c, automatic, setting)) ++compared;
     }
   });
   EXPECT_GT(compared, 4 * kPart);
+}
+
+// The first two need experts in VRAM ahead of dense weights, and the last a long chunk with little KV beside it.
+TEST(HardSizes, AreNoFasterThanAuto) {
+  for (const auto& known : {std::pair(12257U, "experts.vram=628754786"), std::pair(42674U, "gpu.dense=3350122"),
+                            std::pair(12277U, "kv.vram=173866949")}) {
+    for_each_automatic_plan(known.first, 1, [&](Case& c, const Plan& automatic) {
+      EXPECT_TRUE(expect_no_faster_by_hand(c, automatic, known.second));
+    });
+  }
 }
 
 // The overall speed is compared to three digits, which is as many as a plan shows.
@@ -102,8 +117,9 @@ TEST_P(Search, MoreMemoryNeverMakesAPlanSlower) {
 
 // Their best plans have a split far from the even one, cards that are not the fastest or the largest, or passes where
 // the leanest plan has no use for them. Others must forgo buffers for prompts, or keep RAM for the disk tier's index.
+// The last two must leave a small second card unused.
 class HardSearch : public testing::TestWithParam<uint32_t> {};
-INSTANTIATE_TEST_SUITE_P(Seeds, HardSearch, testing::Values(650, 3699, 5859, 6987, 6819, 10731, 21611));
+INSTANTIATE_TEST_SUITE_P(Seeds, HardSearch, testing::Values(650, 3699, 5859, 6987, 6819, 10731, 21611, 40134, 40906));
 
 TEST_P(HardSearch, IsNoSlowerWithMoreMemory) {
   for_each_automatic_plan(GetParam(), 1, expect_no_slower_with_more_memory);
