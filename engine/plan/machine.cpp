@@ -16,6 +16,16 @@ Rate given_or(std::optional<double> given, Rate otherwise) {
   return given ? Rate{*given, Rate::Source::kGiven} : otherwise;
 }
 
+uint64_t memory_of(const MachineFile::Gpu& gpu) {
+  if (gpu.memory) return *gpu.memory;
+  const KnownGpu* known = find_known_gpu(gpu.name);
+  if (known == nullptr || known->gibibytes == 0) {
+    bad_input(R"(the machine file's GPU {} {}: give its gpu.memory, such as "16GiB")", quote(gpu.name),
+              known == nullptr ? "is no card that Moraine knows" : "is sold in several sizes");
+  }
+  return known->gibibytes * kGiB;
+}
+
 Machine::Gpu emulated_gpu(const Machine& machine, const Config& config) {
   return {.ordinal = Config::Gpu::kEmulated,
           .name = "emulated device",
@@ -109,7 +119,7 @@ Machine machine_from(const MachineFile& file, const Config& config) {
                   .isa = config.cpu.isa != "auto" ? config.cpu.isa : file.isa,
                   .bandwidth = given_or(file.bandwidth, assumed_host_bandwidth(file.cores))};
   for (const MachineFile::Gpu& given : file.gpus) {
-    Machine::Gpu gpu = idle_gpu(static_cast<int>(machine.gpus.size()), given.memory, given.display);
+    Machine::Gpu gpu = idle_gpu(static_cast<int>(machine.gpus.size()), memory_of(given), given.display);
     gpu.link = given_or(given.link, {Machine::kAssumedLink});
     name_gpu(gpu, given.name,
              given.bandwidth ? std::optional(Rate{*given.bandwidth, Rate::Source::kGiven}) : std::nullopt);

@@ -27,9 +27,10 @@ class Section {
     }
   }
 
-  uint64_t size(std::string_view key, std::optional<uint64_t> fallback = {}) const {
+  bool has(std::string_view key) const { return table_->contains(key); }
+
+  uint64_t size(std::string_view key) const {
     const toml::node* value = table_->get(key);
-    if (value == nullptr && fallback) return *fallback;
     if (value == nullptr) refuse(*table_, fmt::format("{}{} is missing", prefix_, key));
     const std::optional<Size> size = parse_size(as_amount(*value));
     if (!size || size->kind != Size::Kind::kBytes) expect(key, R"(a size, such as "80GiB")");
@@ -37,7 +38,7 @@ class Section {
   }
 
   std::optional<double> rate(std::string_view key) const {
-    if (!table_->contains(key)) return std::nullopt;
+    if (!has(key)) return std::nullopt;
     const std::optional<double> rate = parse_rate(as_amount(*table_->get(key)));
     if (!rate) expect(key, R"(a rate above zero, such as "25GB/s")");
     return rate;
@@ -45,13 +46,13 @@ class Section {
 
   int count(std::string_view key, int fallback) const {
     constexpr int kMost = 4096;
-    const int64_t number = table_->contains(key) ? table_->get(key)->value_exact<int64_t>().value_or(0) : fallback;
+    const int64_t number = has(key) ? table_->get(key)->value_exact<int64_t>().value_or(0) : fallback;
     if (number < 1 || number > kMost) expect(key, fmt::format("a whole number from 1 to {}", kMost));
     return static_cast<int>(number);
   }
 
   bool flag(std::string_view key) const {
-    const std::optional<bool> flag = table_->contains(key) ? table_->get(key)->value_exact<bool>() : false;
+    const std::optional<bool> flag = has(key) ? table_->get(key)->value_exact<bool>() : false;
     if (!flag) expect(key, "true or false");
     return *flag;
   }
@@ -59,7 +60,7 @@ class Section {
   // A number will do, as in `name = 4090`.
   std::string name(std::string_view key) const {
     constexpr size_t kLongest = 100;
-    if (!table_->contains(key)) return {};
+    if (!has(key)) return {};
     const toml::node& value = *table_->get(key);
     const std::string text = value.is_integer() ? std::to_string(value.value_or(int64_t{0})) : value.value_or("");
     const bool is_plain = std::ranges::none_of(text, [](unsigned char c) { return c < ' ' || c == 0x7f; });
@@ -68,7 +69,7 @@ class Section {
   }
 
   std::string word(std::string_view key, std::initializer_list<std::string_view> words, std::string fallback) const {
-    if (!table_->contains(key)) return fallback;
+    if (!has(key)) return fallback;
     std::string given = ascii::lower(table_->get(key)->value_or(""));
     if (std::ranges::count(words, given) == 0) expect(key, fmt::format("one of \"{}\"", fmt::join(words, "\", \"")));
     return given;
@@ -110,8 +111,9 @@ MachineFile read_machine_file(const std::filesystem::path& file) {
   const auto add_gpu = [&](const toml::node& node) {
     const Section gpu(file, "gpu.", node, {"memory", "link", "display", "bandwidth", "name"});
     if (machine.is_unified && !machine.gpus.empty()) gpu.refuse("with host.unified there can be only one GPU");
-    machine.gpus.push_back({gpu.size("memory", machine.is_unified ? std::optional(machine.memory) : std::nullopt),
-                            gpu.rate("link"), gpu.flag("display"), gpu.rate("bandwidth"), gpu.name("name")});
+    std::optional<uint64_t> memory = machine.is_unified ? std::optional(machine.memory) : std::nullopt;
+    if (gpu.has("memory") || (!memory && !gpu.has("name"))) memory = gpu.size("memory");
+    machine.gpus.push_back({memory, gpu.rate("link"), gpu.flag("display"), gpu.rate("bandwidth"), gpu.name("name")});
   };
   if (const toml::array* gpus = root["gpu"].as_array()) {
     for (const toml::node& gpu : *gpus) add_gpu(gpu);

@@ -11,7 +11,7 @@ namespace moraine {
 // A machine that is described instead of probed. Rates are bytes a second.
 struct MachineFile {
   struct Gpu {
-    uint64_t memory = 0;
+    std::optional<uint64_t> memory;  // none only if it has a name
     std::optional<double> link;
     bool display = false;
     std::optional<double> bandwidth;  // of its memory

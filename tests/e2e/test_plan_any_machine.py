@@ -178,6 +178,19 @@ def test_a_named_card_is_priced_by_its_bandwidth(plan, hollow, described):
     assert first_token["seconds"] > first_token["prompt_tokens"] / fast["predicted"]["prefill_tps"] / 2
 
 
+def test_a_name_gives_a_cards_memory_unless_it_has_several_sizes(moraine, plan, hollow, described):
+    def case(keys):
+        return hollow(QWEN3_30B), described(f'[host]\nmemory = "64GiB"\n[[gpu]]\n{keys}')
+
+    assert plan(*case('name = "RTX 4090"')) == plan(*case('name = "RTX 4090"\nmemory = "24GiB"'))
+    assert plan(*case('name = "RTX 4090"\nmemory = "48GiB"'))["gpus"][0]["capacity"] == 48 * GIB
+    for name, cause in [("RTX 4060 Ti", "several sizes"), ("Voodoo 2", "no card that Moraine knows")]:
+        model, machine = case(f'name = "{name}"')
+        refused = moraine("plan", model, *machine)
+        assert refused.returncode == 2
+        assert re.search(f"{name}.*{cause}.*gpu.memory", refused.stderr.decode())
+
+
 def test_a_slow_plan_leads_with_its_speed_and_the_cause(moraine, hollow, machine):
     text = moraine("plan", hollow(("deepseek-v3",)), *machine(128 * GIB, [24 * GIB])).stdout.decode()
     assert text.startswith("It is slow: about 0.") and "read from disk" in text.splitlines()[0]

@@ -24,8 +24,8 @@ void expect_within_capacities(const Case& c, const Plan& plan) {
   const bool cuda = plan.choice.kind == DeviceKind::kCuda;
   for (size_t i = 0; i < plan.choice.gpus.size(); ++i) {
     EXPECT_LE(plan.gpus[i].used(), c.config.gpu.memory.resolve(0).value_or(UINT64_MAX));
-    EXPECT_LE(plan.gpus[i].used(),
-              cuda ? c.file.gpus.at(plan.choice.gpus[i].ordinal).memory : emulated_size(c.config, c.file.memory));
+    EXPECT_LE(plan.gpus[i].used(), cuda ? c.file.gpus.at(plan.choice.gpus[i].ordinal).memory.value_or(0)
+                                        : emulated_size(c.config, c.file.memory));
   }
 }
 

@@ -136,7 +136,7 @@ inline Settings random_settings(Dice& dice, const MachineFile& machine) {
     const double most = 1.5 * static_cast<double>(available + kMiB);
     return std::to_string(dice.between(most / dice.pick({30.0, 1e5}), most));
   };
-  const uint64_t vram = machine.gpus.empty() ? kGiB : machine.gpus.front().memory;
+  const uint64_t vram = machine.gpus.empty() ? kGiB : machine.gpus.front().memory.value_or(0);
   sometimes(4, "gpu.devices", dice.pick({"none", "[0]", "[1]", "[1, 0]", R"(["emulated"])"}));
   sometimes(8, "gpu.memory", dice.between(1e8, 2e11));
   sometimes(10, "gpu.dense", size(vram));
