@@ -206,6 +206,24 @@ def test_a_host_tier_that_must_be_pinned_and_cannot_is_not_blamed_on_vram(morain
     assert re.search("refused to pin kv.host .*kv.vram=auto", result.stderr.decode().splitlines()[-1])
 
 
+def test_automatic_kv_goes_back_to_vram_if_the_driver_will_not_pin_it(serve, moraine, simulate):
+    model = MODELS / "llama.gguf"
+    simulate("")
+
+    def has_no_kv_in_vram(settings):
+        found = json.loads(moraine("plan", model, "--json", *settings).stdout)
+        return found["fits"] and found["gpus"][0]["kv"] == 0
+
+    # That is the best plan only where the dense weights nearly fill the card.
+    sizes = (on_gpu("experts.vram=auto", f"gpu.memory={size}KiB") for size in range(6000, 9000, 64))
+    settings = next(filter(has_no_kv_in_vram, sizes))
+    expected = answer(serve(model, *settings), PROMPT)[0]
+    simulate(f"most_pinned={8 * MIB}")
+    server = serve(model, *settings)
+    assert "planning again with KV in VRAM" in server.log()
+    assert_equal(answer(server, PROMPT)[0], expected)
+
+
 def test_graphs_can_be_turned_off(start):
     assert "warning" not in start("graph_hangs", "gpu.graphs=off").log()
 
