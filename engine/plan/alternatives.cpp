@@ -44,9 +44,9 @@ class Alternatives {
       if (!split || deep <= best) continue;
       best = deep;
       advice = fmt::format(
-          "with --set '{}', decode is {} tok/s at {} tokens instead of {}, and {} near the start instead of {}",
+          "with --set '{}', decode is {} tok/s at {} tokens instead of {}, and {} near the start instead of {}{}",
           fmt::join(settings, "' --set '"), format_speed(deep), context, format_speed(own),
-          format_speed(split->predicted.decode), format_speed(plan_.predicted.decode));
+          format_speed(split->predicted.decode), format_speed(plan_.predicted.decode), describe_wait(*split));
     }
     if (!advice.empty()) plan_.warn("the longest texts would be faster with another split: {}", advice);
   }
@@ -143,8 +143,12 @@ class Alternatives {
     std::string text = lost < 1 ? "decode loses under 1%" : fmt::format("decode is up to {:.0f}% slower", lost);
     if (other.kv.context < plan_.kv.context)
       return text + fmt::format(", and the context is {} tokens", other.kv.context);
+    return text + describe_wait(other);
+  }
+
+  std::string describe_wait(const Plan& other) const {
     const double waited = other.predicted.first_token_seconds / plan_.predicted.first_token_seconds;
-    return waited < kWorthNoting ? text : text + fmt::format(", and a long prompt takes {:.1f} times as long", waited);
+    return waited < kWorthNoting ? "" : fmt::format(", and a long prompt takes {:.1f} times as long", waited);
   }
 
   double decode_with(const std::string& setting) const {

@@ -16,14 +16,34 @@ Rate given_or(std::optional<double> given, Rate otherwise) {
   return given ? Rate{*given, Rate::Source::kGiven} : otherwise;
 }
 
-uint64_t memory_of(const MachineFile::Gpu& gpu) {
-  if (gpu.memory) return *gpu.memory;
+bool names_unified_gpu(const MachineFile::Gpu& gpu) {
   const KnownGpu* known = find_known_gpu(gpu.name);
-  if (known == nullptr || known->gibibytes == 0) {
-    bad_input(R"(the machine file's GPU {} {}: give its gpu.memory, such as "16GiB")", quote(gpu.name),
-              known == nullptr ? "is no card that Moraine knows" : "is sold in several sizes");
+  return known != nullptr && known->gibibytes == KnownGpu::kUnified;
+}
+
+Machine::Gpu described_gpu(const MachineFile& file, int ordinal) {
+  const MachineFile::Gpu& given = file.gpus[ordinal];
+  if (names_unified_gpu(given) && file.gpus.size() > 1) {
+    bad_input("the machine file's GPU {} shares the host's memory, so there can be no other", quote(given.name));
   }
-  return known->gibibytes * kGiB;
+  const bool is_unusable = names_unusable_gpu(given.name);
+  std::optional<uint64_t> memory = given.memory;
+  if (!memory) memory = is_unusable ? 0 : names_unified_gpu(given) ? file.memory : memory_named(given.name);
+  if (!memory) {
+    bad_input(
+        R"(the machine file's GPU {} is no name from which Moraine can tell the size of one card: give each card a )"
+        R"([[gpu]] with its memory, such as memory = "16GiB")",
+        quote(given.name));
+  }
+  Machine::Gpu gpu = idle_gpu(ordinal, *memory, given.display);
+  gpu.link = given_or(given.link, {Machine::kAssumedLink});
+  name_gpu(gpu, given.name,
+           given.bandwidth ? std::optional(Rate{*given.bandwidth, Rate::Source::kGiven}) : std::nullopt);
+  if (is_unusable) {
+    gpu.fault = fmt::format("Moraine cannot use {}: it needs an NVIDIA card of the Turing generation (RTX 20) or later",
+                            quote(given.name));
+  }
+  return gpu;
 }
 
 Machine::Gpu emulated_gpu(const Machine& machine, const Config& config) {
@@ -96,7 +116,7 @@ Machine::Gpu unopened_gpu(int ordinal, uint64_t memory) {
 // A card that is known only by its bandwidth is taken to compute in proportion.
 void name_gpu(Machine::Gpu& gpu, std::string name, std::optional<Rate> bandwidth) {
   gpu.name = std::move(name);
-  const KnownGpu* known = find_known_gpu(gpu.name);
+  const KnownGpu* known = find_known_gpu(gpu.name, gpu.memory);
   if (known != nullptr) gpu.bandwidth = {1e9 * known->gigabytes_a_second, Rate::Source::kPublished};
   gpu.bandwidth = bandwidth.value_or(gpu.bandwidth);
   gpu.flops = known != nullptr ? Rate{1e12 * known->teraflops, Rate::Source::kPublished}
@@ -118,14 +138,9 @@ Machine machine_from(const MachineFile& file, const Config& config) {
                   .cores = file.cores,
                   .isa = config.cpu.isa != "auto" ? config.cpu.isa : file.isa,
                   .bandwidth = given_or(file.bandwidth, assumed_host_bandwidth(file.cores))};
-  for (const MachineFile::Gpu& given : file.gpus) {
-    Machine::Gpu gpu = idle_gpu(static_cast<int>(machine.gpus.size()), memory_of(given), given.display);
-    gpu.link = given_or(given.link, {Machine::kAssumedLink});
-    name_gpu(gpu, given.name,
-             given.bandwidth ? std::optional(Rate{*given.bandwidth, Rate::Source::kGiven}) : std::nullopt);
-    machine.gpus.push_back(std::move(gpu));
-  }
-  if (file.is_unified) unify_memory(machine);
+  for (int ordinal = 0; ordinal < std::ssize(file.gpus); ++ordinal)
+    machine.gpus.push_back(described_gpu(file, ordinal));
+  if (file.is_unified || std::ranges::any_of(file.gpus, names_unified_gpu)) unify_memory(machine);
   machine.disk = {file.disk_free, given_or(file.disk_bandwidth, {Machine::kAssumedDisk})};
   return machine;
 }

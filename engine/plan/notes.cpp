@@ -42,7 +42,7 @@ class Annotator {
     }
     for (const Machine::Gpu& gpu : gpus) {
       const bool is_guessed = plan_.choice.kind == DeviceKind::kCuda && gpu.bandwidth.source == Rate::Source::kAssumed;
-      if (!is_guessed || gpu.name.empty()) continue;
+      if (!is_guessed || gpu.name.empty() || !gpu.fault.empty()) continue;
       plan_.warn("{} is no card that Moraine knows, so its rates are assumed: a machine file can give its bandwidth",
                  quote(gpu.name));
       break;

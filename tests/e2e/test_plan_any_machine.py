@@ -178,17 +178,37 @@ def test_a_named_card_is_priced_by_its_bandwidth(plan, hollow, described):
     assert first_token["seconds"] > first_token["prompt_tokens"] / fast["predicted"]["prefill_tps"] / 2
 
 
-def test_a_name_gives_a_cards_memory_unless_it_has_several_sizes(moraine, plan, hollow, described):
-    def case(keys):
-        return hollow(QWEN3_30B), described(f'[host]\nmemory = "64GiB"\n[[gpu]]\n{keys}')
+@pytest.fixture
+def with_cards(hollow, described):
+    def case(*cards, host=""):
+        gpus = "".join(f"[[gpu]]\n{keys}\n" for keys in cards)
+        return hollow(QWEN3_30B), described(f'[host]\nmemory = "64GiB"\n{host}\n{gpus}')
 
-    assert plan(*case('name = "RTX 4090"')) == plan(*case('name = "RTX 4090"\nmemory = "24GiB"'))
-    assert plan(*case('name = "RTX 4090"\nmemory = "48GiB"'))["gpus"][0]["capacity"] == 48 * GIB
-    for name, cause in [("RTX 4060 Ti", "several sizes"), ("Voodoo 2", "no card that Moraine knows")]:
-        model, machine = case(f'name = "{name}"')
-        refused = moraine("plan", model, *machine)
-        assert refused.returncode == 2
-        assert re.search(f"{name}.*{cause}.*gpu.memory", refused.stderr.decode())
+    return case
+
+
+def test_a_name_gives_a_cards_memory_unless_it_leaves_doubt(moraine, plan, with_cards):
+    assert plan(*with_cards('name = "RTX 4090"')) == plan(*with_cards('name = "RTX 4090"\nmemory = "24GiB"'))
+    assert plan(*with_cards('name = "RTX 4090"\nmemory = "48GiB"'))["gpus"][0]["capacity"] == 48 * GIB
+    model, machine = with_cards('name = "2x RTX 3090"')
+    refused = moraine("plan", model, *machine)
+    assert refused.returncode == 2
+    assert re.search("2x RTX 3090.*each card.*memory", refused.stderr.decode())
+
+
+@pytest.mark.parametrize("memory", ["", 'memory = "64GiB"'])
+def test_a_spark_has_one_pool_without_being_told(plan, with_cards, memory):
+    card = f'name = "DGX Spark"\n{memory}'
+    assert plan(*with_cards(card)) == plan(*with_cards(card, host="unified = true"))
+
+
+def test_a_card_that_is_too_old_is_not_counted_on(moraine, plan, with_cards):
+    model, machine = with_cards('name = "Tesla P40"')
+    alone = json.loads(moraine("plan", model, "--json", *machine).stdout)
+    assert (alone["fits"], alone["try"]) == (False, ["gpu.devices=none"]) and "Turing" in alone["reason"]
+    both = plan(*with_cards('name = "Tesla P40"', 'name = "RTX 4060"'))
+    assert both["predicted"] == plan(*with_cards('name = "RTX 4060"'))["predicted"]
+    assert ["Turing" in note for note in both["notes"] if "P40" in note] == [True]
 
 
 def test_a_slow_plan_leads_with_its_speed_and_the_cause(moraine, hollow, machine):

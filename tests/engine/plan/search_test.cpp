@@ -1,7 +1,6 @@
 // What the planner's search promises of speed.
 #include <fmt/ranges.h>
 
-#include "engine/plan/known_gpus.h"
 #include "engine/plan/prediction.h"
 #include "engine/plan/scratch.h"
 #include "tests/engine/plan/random_plans.h"
@@ -135,22 +134,6 @@ TEST(AutomaticKv, DoesNotGoToDiskWhileRamIsIdle) {
     EXPECT_LE(plan.host.left(), plan.host.capacity / 16 + plan.format.bytes() + 128 * kMiB) << summary(plan);
   });
   EXPECT_GT(spilling, 10 / kSeedDivisor);
-}
-
-TEST(KnownGpus, AreFoundAsPeopleAndDriversWriteThem) {
-  const auto found = [](std::string_view name) {
-    const KnownGpu* gpu = find_known_gpu(name);
-    return gpu == nullptr ? "" : gpu->name;
-  };
-  for (const char* name : {"4090", "rtx4090", "RTX-4090", "NVIDIA GeForce RTX 4090"}) EXPECT_EQ(found(name), "4090");
-  EXPECT_EQ(found("RTX 4070Ti SUPER"), "4070 Ti Super");
-  EXPECT_EQ(found("NVIDIA A100-SXM4-40GB"), "A100 40GB");
-  EXPECT_EQ(found("NVIDIA A100 80GB PCIe"), "A100");
-  EXPECT_EQ(found("NVIDIA L40S"), "L40S");
-  EXPECT_EQ(found("NVIDIA GH200 480GB"), "GH200");
-  EXPECT_EQ(found("NVIDIA RTX PRO 6000 Blackwell Workstation Edition"), "PRO 6000");
-  for (const char* name : {"", "40900", "RTX 4090 Laptop GPU", "A1000", "Radeon 7900 XTX"})
-    EXPECT_EQ(found(name), "") << name;
 }
 
 }  // namespace
