@@ -122,7 +122,8 @@ void Climb::shake_ram() {
 void Climb::shake_vram() {
   force(&Appetite::keeps_lookup, !point_.appetite.keeps_lookup);
   force(&Appetite::has_vram_kv, true);
-  if (!here().holds_everything) force(&Appetite::kv_follows_chunk, false);
+  // A cache that lends would gain only what it must lend again to every short chat.
+  if (!here().holds_everything && !lends()) force(&Appetite::kv_follows_chunk, false);
   if (sizes_cache() && spare_gpus() > 0) force(&Appetite::secondaries, point_.appetite.secondaries > 0 ? 0 : INT_MAX);
   if (sizes_cache() && here().reads_experts && point_.appetite.dense_share == 1) {
     // The lean plan may have had no cache to lend.

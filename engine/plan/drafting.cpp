@@ -13,7 +13,7 @@ namespace {
 constexpr uint64_t kMostLaneBytes = 128 * kMiB, kMostBytesOfAllLanes = 256 * kMiB;
 constexpr int kLongestWindow = 4096, kShortestWindow = 512;
 
-// What an automatic drafter must leave of the context.
+// What an automatic drafter model must leave of the context. Lookup takes too little to be the cause of such a loss.
 constexpr double kContextKept = 0.9;
 
 DrafterSizes size_drafter(const ModelOutline& drafter, const Plan& plan) {
@@ -93,7 +93,8 @@ class Chooser {
   // Empty if the plan is worth having.
   std::string objection_to(const std::optional<Plan>& plan) const {
     if (!plan) return "it does not fit";
-    if (plan->kv.context < kContextKept * plain_.kv.context) return "its memory would shorten the context";
+    if (plan->speculation.has_model() && plan->kv.context < kContextKept * plain_.kv.context)
+      return "its memory would shorten the context";
     if (plan->predicted.overall < plain_.predicted.overall || plan->predicted.decode_kept < kDecodeKept)
       return "its memory is worth more to the model itself";
     const bool earns_nothing = plan->speculation.decode <= plain_.predicted.decode;
