@@ -60,6 +60,7 @@ class Annotator {
     plan_.warn("{} of the {} of dense weights stay in RAM, {}, and every token reads them from there",
                format_bytes(plan_.host.dense), format_bytes(model_.dense_bytes),
                config_.gpu.dense.kind != Size::Kind::kAuto ? "beyond gpu.dense"
+               : plan_.experts_go_first                    ? "so that fewer experts are read from disk"
                : is_sized ? "since VRAM has no room for them beside the sizes that you set"
                           : "since VRAM has no room for them");
   }

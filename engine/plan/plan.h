@@ -110,6 +110,7 @@ struct Plan {
   // further GPU is *secondary*: it caches and computes experts of the last partition.
   std::vector<Partition> partitions;
   std::vector<bool> pieces_in_ram;  // by DensePiece, beside a GPU
+  bool experts_go_first = false;    // some of those have left their VRAM to experts: see Appetite::dense_share
   Speculation speculation;
   std::vector<Budget> gpus;  // by place, as they are while the KV cache has borrowed nothing
   Budget host;

@@ -177,6 +177,7 @@ void fill_gpus(const Terms& terms, Plan& plan, int64_t least_blocks) {
   const int64_t first = std::max({claim(terms.appetite.kv_before_dense), least_blocks, int64_t{plan.kv.vram_blocks}});
   set_vram_blocks(plan, terms.vram_kv ? plan.kv.vram_blocks : first);
 
+  plan.experts_go_first = terms.appetite.dense_share < 1;
   for (Partition& partition : plan.partitions) {
     const std::optional<uint64_t> given = terms.config.experts.vram.resolve(plan.gpus[partition.place].capacity);
     if (may_lend(terms, partition)) partition.experts.loan_bytes = partition.portion.block_bytes();

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "core/units.h"
 
 namespace moraine::test::known_gpus_test {
@@ -50,6 +52,45 @@ TEST(KnownGpus, HaveNoMemoryWhereTheNameLeavesDoubt) {
                            "RTX 4090 0GB", "RTX 4090 99999999999GB", "DGX Spark", "Voodoo 2"}) {
     EXPECT_EQ(memory_named(name), std::nullopt) << name;
   }
+}
+
+TEST(KnownGpus, TakeAnyNameAndGiveMemoryOnlyToAKnownCard) {
+  constexpr std::array kParts = {"RTX",
+                                 "4090",
+                                 "A",
+                                 "100",
+                                 "H",
+                                 "Ti",
+                                 "PRO",
+                                 "6000",
+                                 "GB",
+                                 "G",
+                                 "48",
+                                 "0",
+                                 "999",
+                                 " ",
+                                 " ",
+                                 "-",
+                                 "x",
+                                 "2",
+                                 "é",
+                                 "\xff",
+                                 "SXM",
+                                 "Ada",
+                                 "99999999999999999999"};
+  std::mt19937 random(1);
+  int sized = 0;
+  for (int round = 0; round < 2000; ++round) {
+    std::string name;
+    for (auto parts = random() % 6; parts > 0; --parts) name += kParts[random() % kParts.size()];
+    const std::optional<uint64_t> memory = memory_named(name);
+    if (!memory) continue;
+    ++sized;
+    const KnownGpu* known = find_known_gpu(name, *memory);
+    ASSERT_NE(known, nullptr) << name;
+    EXPECT_TRUE(*memory > 0 && *memory <= 2 * kGiB * known->gibibytes && !names_unusable_gpu(name)) << name;
+  }
+  EXPECT_GT(sized, 10);
 }
 
 TEST(KnownGpus, AreToldFromThoseThatCannotBeUsed) {
