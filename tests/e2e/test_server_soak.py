@@ -169,7 +169,7 @@ def descriptors(server):
 
 
 def taken_bytes(server):
-    """What is resident, and the rest of each buffer in huge pages, which a rare step may be first to reach."""
+    """What is resident, and the rest of each buffer in huge pages, which only a rare step may reach."""
     mappings = re.findall(
         r"^Size: +(\d+).*?^Rss: +(\d+).*?^VmFlags:([^\n]*)",
         Path(f"/proc/{server.process.pid}/smaps").read_text(),
